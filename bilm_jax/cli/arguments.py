@@ -1,0 +1,59 @@
+"""Arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from bilm_jax.text.reader import ReadOptions
+
+if TYPE_CHECKING:
+    from bilm_jax.text.sources import Source
+
+TEXT_HELP = "a file, folder, glob, - for standard input, tfds:NAME[/SPLIT] or benchmark:lm1b"
+
+
+def add_command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", default="utf-8", metavar="NAME", help="of files with no byte-order mark"
+    )
+    parser.add_argument(
+        "--text-field", default="text", metavar="NAME", help="in JSON Lines and TFDS records"
+    )
+
+
+def sources(texts: Sequence[str], arguments: argparse.Namespace) -> "list[Source]":
+    from bilm_jax.text.sources import find_sources
+
+    return find_sources(texts, ReadOptions(arguments.encoding, arguments.text_field))
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run, an export or anyone's ELMo weights")
+    parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: the latest)")
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a preset's name, a YAML file or a bilm-tf options.json"
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -1,0 +1,75 @@
+"""The `bilm` command: parsing, logging, and turning errors into exit codes."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+
+from tqdm import tqdm
+
+from bilm_jax import __version__
+from bilm_jax.cli import demo, prepare, train, use
+from bilm_jax.errors import BilmError, Exit, explain
+
+log = logging.getLogger("bilm_jax")
+
+
+class _Handler(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(level + record.getMessage(), file=sys.stderr)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bilm", description="Pretrain and use ELMo's bidirectional language model."
+    )
+    parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, prepare, train, use):
+        module.add_commands(commands)
+    for command in commands.choices.values():
+        command.allow_abbrev = False  # or a new flag could break a script that abbreviates
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, _terminate)
+    code = _run(arguments)
+    if joined := sys.modules.get("bilm_jax.cluster.processes"):
+        joined.leave(code)
+    return code
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        code = arguments.run(arguments) or Exit.DONE
+        sys.stdout.flush()
+        return int(code)
+    except BilmError as error:
+        log.error(error)
+        return Exit.BAD_INPUT
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        message, code = explain(error)
+        log.error(message or traceback.format_exc())
+        return code
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(Exit.PREEMPTED)  # unwinds, so that half-written output is removed

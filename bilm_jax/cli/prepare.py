@@ -1,0 +1,49 @@
+"""`bilm prepare`."""
+
+import argparse
+import json
+from typing import Any
+
+from bilm_jax.cli import arguments as shared
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "prepare", _run, "turn text into a corpus to train on")
+    add = parser.add_argument
+    add("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
+    add("--out", required=True, metavar="CORPUS", help="a new folder, local or on gs://")
+    add("--heldout", action="extend", nargs="+", default=[], metavar="TEXT",
+        help="text to measure perplexity on (default: up to 1%% is set aside)")  # fmt: skip
+    add("--vocab", metavar="FILE", help="use these words, with or without counts")
+    add("--max-vocab", type=shared.positive, metavar="N", help="with markers (default: 800000)")
+    add("--min-count", type=shared.positive, metavar="N", help="leave out rarer words")
+    add("--tokenizer", choices=["whitespace", "words"], default="whitespace")
+    add("--keep-lines", action="store_true", help="with words: a line is one sentence already")
+    add("--nfc", action="store_true", help="compose accents (Unicode NFC)")
+    shared.add_reading(parser)
+    shared.add_json(parser)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from bilm_jax.corpus.prepare import VocabularyRule, prepare
+    from bilm_jax.corpus.ranking import WordList
+    from bilm_jax.text.tokenizers import Tokenizer
+
+    text, heldout = (shared.sources(x, arguments) for x in (arguments.text, arguments.heldout))
+    given = WordList.read(arguments.vocab, arguments.encoding) if arguments.vocab else None
+    split = arguments.tokenizer == "words" and not arguments.keep_lines
+    tokenizer = Tokenizer(arguments.tokenizer, arguments.nfc, split)
+    rule = VocabularyRule(given, arguments.max_vocab, arguments.min_count)
+    report = prepare(text, heldout, arguments.out, tokenizer, rule)
+    print(json.dumps(report) if arguments.json else describe(report))
+
+
+def describe(report: dict[str, Any]) -> str:
+    return (
+        "Training:   {sentences:,} sentences, {words:,} words, {types:,} types; "
+        "{blank_lines:,} blank lines skipped\n"
+        "Vocabulary: {vocabulary:,} words; {oov_rate:.2%} of the text is unknown; "
+        "{cut_words:,} words are cut at 48 bytes\n"
+        "Held out:   {heldout_sentences:,} sentences, {heldout_oov_rate:.2%} unknown; "
+        "{heldout_in_training:,} also occur in training"
+    ).format(**report)

@@ -1,0 +1,108 @@
+"""`bilm eval`, `score`, `embed` and `export`: the commands that use a trained model."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from bilm_jax.cli import arguments as shared
+
+if TYPE_CHECKING:
+    from bilm_jax.inference.model import Engine
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "eval", _eval, "measure full-softmax perplexity")
+    shared.add_model(parser)
+    parser.add_argument("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
+    parser.add_argument("--state", choices=["carried", "warm", "zero"], default="carried")
+    parser.add_argument("--streams", type=shared.positive, default=64, metavar="N",
+                        help="rows that carry state side by side (default: 64)")  # fmt: skip
+    shared.add_reading(parser)
+    shared.add_json(parser)
+
+    _add_per_line(shared.add_command(commands, "score", _score, "print words' log-probabilities"))
+
+    parser = shared.add_command(commands, "embed", _embed, "write each line's vectors to HDF5")
+    _add_per_line(parser)
+    parser.add_argument("--out", required=True, metavar="FILE", help="a new .hdf5 file")
+    parser.add_argument("--layers", type=_numbers, metavar="0,1,2", help="default: all")
+    parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--pool", choices=["words", "mean", "max"],
+                        help="pool pieces into words, or each sentence into one row")  # fmt: skip
+
+    parser = shared.add_command(commands, "export", _export, "write a model's frozen weights")
+    shared.add_model(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--format", choices=["native", "hdf5"], default="native")
+    parser.add_argument("--no-softmax", action="store_true",
+                        help="leave out the softmax and its vocabulary")  # fmt: skip
+
+
+def _add_per_line(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser)
+    parser.add_argument("text", metavar="TEXT", help=shared.TEXT_HELP)
+    parser.add_argument("--state", choices=["warm", "zero"], default="warm")
+    shared.add_reading(parser)
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2") from None
+
+
+def _engine(arguments: argparse.Namespace) -> "Engine":
+    from bilm_jax.cluster.runtime import keep_freed_memory, use_compilation_cache
+    from bilm_jax.inference.model import Engine
+    from bilm_jax.storage.models import open_model
+
+    keep_freed_memory()
+    use_compilation_cache()
+    return Engine(open_model(arguments.model, arguments.step))
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    sources = shared.sources(arguments.text, arguments)
+    from bilm_jax.inference.evaluation import evaluate
+
+    result = evaluate(_engine(arguments), sources, arguments.state, arguments.streams)
+    print(json.dumps(result) if arguments.json else _describe(result))
+
+
+def _describe(result: dict[str, Any]) -> str:
+    streams = f" in {result['streams']} streams" if result["streams"] else ""
+    return (
+        "Perplexity {perplexity:.3f} (forward {forward_perplexity:.3f}, backward "
+        "{backward_perplexity:.3f}); per word {perplexity_per_word:.3f}, per byte "
+        "{perplexity_per_byte:.3f}\n"
+        "{targets:,} targets a direction, {oov_rate:.2%} of words unknown; full softmax, "
+        "{state} state{0}; {model}"
+    ).format(streams, **result)
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    sources = shared.sources([arguments.text], arguments)
+    from bilm_jax.inference.lines import score_lines
+    from bilm_jax.inference.model import Model
+
+    for record in score_lines(Model(_engine(arguments)), sources, arguments.state):
+        print(json.dumps(record))
+
+
+def _embed(arguments: argparse.Namespace) -> None:
+    sources = shared.sources([arguments.text], arguments)
+    from bilm_jax.inference.embedding_job import EmbedOptions, embed_to_file
+
+    options = EmbedOptions(arguments.state, arguments.layers, arguments.dtype, arguments.pool)
+    lines = embed_to_file(_engine(arguments), sources, arguments.out, options)
+    print(f"Wrote the vectors of {lines:,} lines to {arguments.out}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from bilm_jax.inference.export import export
+    from bilm_jax.storage.models import open_model
+
+    model = open_model(arguments.model, arguments.step)
+    export(model, arguments.out, arguments.format, softmax=not arguments.no_softmax)
+    print(f"Wrote {arguments.out}, read it back and found it equal to {model.name}")

@@ -1,0 +1,98 @@
+"""Fetching the table rows that a device needs, and returning their gradients to the owners.
+
+This runs inside `shard_map`. Each device asks once for each distinct row, so traffic follows the
+words in use and not the vocabulary. A round carries a fixed number of rows between each pair of
+devices; all devices agree on the number of rounds, which is one unless the ids are very uneven.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from bilm_jax.cluster.mesh import AXIS
+from bilm_jax.cluster.table import TableLayout
+
+
+class Exchange(NamedTuple):
+    layout: TableLayout
+    capacity: int
+    wanted: Int[Array, " words"]
+    """Distinct rows of the whole table, sorted, and so grouped by owner; then padding."""
+    bounds: Int[Array, " devices+1"]
+    rounds: Array
+
+    @classmethod
+    def plan(
+        cls, layout: TableLayout, ids: Int[Array, " words"], capacity: int
+    ) -> tuple["Exchange", Int[Array, " words"]]:
+        """Also returns where each id will be among the fetched rows."""
+        devices, rows = layout.devices, layout.rows
+        wanted, places = jnp.unique(
+            ids % devices * rows + ids // devices,
+            size=min(len(ids), layout.words),
+            fill_value=devices * rows,
+            return_inverse=True,
+        )
+        bounds = jnp.searchsorted(wanted, jnp.arange(devices + 1) * rows, method="compare_all")
+        rounds = lax.pmax(-(-jnp.diff(bounds).max() // capacity), AXIS)
+        return cls(layout, capacity, wanted, bounds, rounds), places
+
+    def fetch(self, share: Any) -> tuple[Any, Array]:
+        """The wanted rows of each array in `share`, and the rows of its own share that this
+        device served, sorted and padded with rows past the end."""
+        size, rows = len(self.wanted), self.layout.rows
+        if self.layout.devices == 1:
+            return jax.tree.map(lambda x: _take(x, self.wanted), share), self.wanted
+
+        def one_round(i: Array, so_far: tuple[Any, Array]) -> tuple[Any, Array]:
+            places, asked = self._requests(i)
+            fetched = jax.tree.map(
+                lambda into, x: into.at[places].set(_swap(_take(x, asked)), mode="drop"),
+                so_far[0],
+                share,
+            )
+            return fetched, so_far[1].at[asked].set(True, mode="drop")
+
+        start = _zeros(share, size), jnp.zeros(rows, bool)
+        fetched, served = lax.fori_loop(0, self.rounds, one_round, start)
+        most = min(rows, size * self.layout.devices)
+        return fetched, jnp.flatnonzero(served, size=most, fill_value=rows)
+
+    def send_back(self, gradients: Any, served: Array) -> Any:
+        """The gradient of each served row, summed over the devices that used it."""
+        if self.layout.devices == 1:
+            return gradients
+        count = len(served)
+        slots = jnp.full(self.layout.rows + 1, count).at[served].set(jnp.arange(count))
+
+        def one_round(i: Array, totals: Any) -> Any:
+            places, asked = self._requests(i)  # unused requests carry zeros
+            return jax.tree.map(
+                lambda total, g: total.at[slots[asked]].add(_swap(_take(g, places)), mode="drop"),
+                totals,
+                gradients,
+            )
+
+        return lax.fori_loop(0, self.rounds, one_round, _zeros(gradients, count))
+
+    def _requests(self, i: Array) -> tuple[Array, Array]:
+        """This device's requests, as places in `wanted`, and the rows that others ask of it."""
+        places = self.bounds[:-1, None] + i * self.capacity + jnp.arange(self.capacity)
+        used = places < self.bounds[1:, None]
+        rows = jnp.where(used, _take(self.wanted, places) % self.layout.rows, self.layout.rows)
+        return jnp.where(used, places, len(self.wanted)), _swap(rows)
+
+
+def _swap(x: Array) -> Array:
+    return lax.all_to_all(x, AXIS, 0, 0, tiled=True)
+
+
+def _take(x: Array, rows: Array) -> Array:
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+def _zeros(like: Any, rows: int) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)

@@ -1,0 +1,48 @@
+"""Process-wide settings that a command makes before its first computation."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import platform
+
+from bilm_jax.locations import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def use_deterministic_kernels() -> None:
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+
+
+def use_compilation_cache() -> None:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # a read-only home only costs compile time
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def keep_freed_memory() -> None:
+    """On CPU a step allocates its working memory afresh. glibc would hand it back to the kernel
+    each time, and then fault every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            libc.mallopt(option, value)
+
+
+def idle_devices(platform_in_use: str) -> str | None:
+    """A warning, if this host has accelerators that the job does not use."""
+    import jax
+
+    gpus = len(glob.glob("/dev/nvidia[0-9]*"))
+    if platform_in_use == "cpu" and (gpus or glob.glob("/dev/accel[0-9]*")):
+        extra = "cuda" if gpus else "tpu"
+        return f"This host's accelerators are idle: JAX uses the CPU. Install the `{extra}` extra."
+    if platform_in_use == "gpu" and jax.device_count() < gpus:
+        return (
+            f"This host has {gpus} GPUs and the job uses {jax.device_count()}; the rest are idle."
+        )
+    return None

@@ -1,0 +1,83 @@
+"""Settings as flat `section.key` pairs: validating, overriding and comparing them."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from bilm_jax.config.schema import Config
+from bilm_jax.errors import BilmError
+
+Settings = dict[str, Any]
+
+_LENGTHS = ("train.steps", "train.epochs")
+_FREE_ON_RESUME = (
+    *_LENGTHS,
+    "train.target_perplexity",
+    "train.max_minutes",
+    "train.max_skipped_steps",
+    "log.",
+    "eval.",
+    "checkpoint.",
+    "cluster.",
+)
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(config.model_dump(mode="json"))
+
+
+def override(base: Config, settings: Settings, origin: str) -> Config:
+    """`base` with `settings` laid over it. Errors name `origin`."""
+    flat = settings_of(base)
+    for key in settings.keys() - flat.keys():
+        raise BilmError(f"{origin}: unknown key '{key}'. Did you mean '{_nearest(key, flat)}'?")
+    if any(settings.get(key) is not None for key in _LENGTHS):
+        flat |= dict.fromkeys(_LENGTHS)
+    tree: dict[str, Any] = {}
+    for key, value in (flat | settings).items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise BilmError(f"{origin}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def frozen_differences(stored: Config, wanted: Config) -> list[str]:
+    """The differences that would make `wanted` a different run from `stored`."""
+    old, new = settings_of(stored), settings_of(wanted)
+    return [
+        f"{key} is {new[key]}, but the run has {old[key]}"
+        for key in old
+        if old[key] != new[key] and not key.startswith(_FREE_ON_RESUME)
+    ]
+
+
+def _nearest(key: str, known: Settings) -> str:
+    def likeness(candidate: str) -> float:
+        pairs = [(key, candidate), (key.split(".")[-1], candidate.split(".")[-1])]
+        return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
+
+    return max(known, key=likeness)
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "value_error":
+        return f"{key or 'settings'}: {problem['ctx']['error']}"
+    return f"{key} is {problem['input']!r}: {problem['msg'].lower()}"

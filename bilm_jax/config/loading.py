@@ -1,0 +1,81 @@
+"""From a preset's name or a file, and `--set` pairs, to a validated `Config`."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from bilm_jax.config.bilm_tf import from_options, is_options
+from bilm_jax.config.keys import Settings, flatten, override
+from bilm_jax.config.schema import Config
+from bilm_jax.errors import BilmError
+from bilm_jax.locations import PathLike, bundled, locate
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in bundled("configs").glob("*.yaml"))
+
+
+def load_config(source: str, assignments: Sequence[str] = ()) -> Config:
+    return apply_assignments(_read(source), assignments)
+
+
+def apply_assignments(config: Config, assignments: Sequence[str]) -> Config:
+    settings: Settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not value.strip():
+            raise BilmError(f"--set {assignment}: write KEY=VALUE, as in train.steps=1000.")
+        settings |= flatten({key.strip(): _parse(value, f"--set {assignment}")})
+    return override(config, settings, "--set")
+
+
+def read_mapping(path: PathLike) -> dict[str, Any]:
+    """A YAML or JSON file that holds keys and values."""
+    content = _parse(locate(path).read_bytes(), str(path))
+    if not isinstance(content, dict):
+        raise BilmError(f"{path} should hold keys and their values, in YAML or JSON.")
+    return content
+
+
+def _read(source: str) -> Config:
+    presets = preset_names()
+    path = bundled("configs") / f"{source}.yaml" if source in presets else locate(source)
+    if not path.exists() or path.is_dir():
+        nearest = difflib.get_close_matches(source, presets, 1)
+        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise BilmError(f"{source} is neither a file nor a preset ({', '.join(presets)}).{hint}")
+    content = read_mapping(path)
+    if is_options(content):
+        return from_options(content, source)
+    base = content.pop("base", None)
+    if base is not None and base not in presets:
+        raise BilmError(f"{source}: base is {base!r}, but the presets are {', '.join(presets)}.")
+    return override(_read(base) if base else Config(), flatten(content), source)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"'{key.value}' stands twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return json.loads(text)  # JSON indented with tabs is not valid YAML
+    except ValueError:
+        pass
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise BilmError(f"{origin} is not valid YAML or JSON: {error}") from None

@@ -1,0 +1,1 @@
+"""Preparing a corpus, storing it, and finding the rows of a step. No JAX."""

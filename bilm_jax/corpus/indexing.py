@@ -1,0 +1,107 @@
+"""From blocks of text to word ids, on every core."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bilm_jax.text.characters import MARKERS
+from bilm_jax.text.tokenizers import Tokenizer
+
+_MAX_WORKERS = 16  # beyond this, the one thread that reads and numbers words is the limit
+
+
+@dataclass(frozen=True)
+class Block:
+    tokens: np.ndarray
+    lengths: np.ndarray
+    """Tokens in each sentence; blank lines are left out."""
+    blank_lines: int
+    spaced_words: int
+    """The words and bytes of the text itself, whatever the tokenizer, with single spaces."""
+    spaced_bytes: int
+
+
+class Indexer:
+    """Numbers word types in order of appearance, after the markers."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.ids = {marker: i for i, marker in enumerate(MARKERS)}
+
+    def number(self, words: Sequence[str]) -> np.ndarray:
+        ids = self.ids
+        return np.array([ids.setdefault(word, len(ids)) for word in words], np.int32)
+
+    def index(self, blocks: Iterable[list[str]]) -> Iterator[Block]:
+        for types, block in _in_parallel(iter(blocks), self._tokenizer):
+            yield replace(block, tokens=self.number(types.to_pylist())[block.tokens])
+
+
+def _in_parallel(
+    blocks: Iterator[list[str]], tokenizer: Tokenizer
+) -> Iterator[tuple[pa.Array, Block]]:
+    """In input order, with a bounded number of blocks in flight."""
+    first = list(itertools.islice(blocks, 2))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, _MAX_WORKERS)
+    pool: Executor
+    if tokenizer == Tokenizer() or len(first) < 2:
+        pool = ThreadPoolExecutor(workers)  # Arrow releases the interpreter lock
+    else:
+        spawn = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(workers, spawn, _follow_parent)
+    pending: deque[Future[tuple[pa.Array, Block]]] = deque()
+    try:
+        for records in itertools.chain(first, blocks):
+            pending.append(pool.submit(_index, records, tokenizer))
+            if len(pending) > workers + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _index(records: list[str], tokenizer: Tokenizer) -> tuple[pa.Array, Block]:
+    """The block's own word types, and its tokens as indices into them."""
+    sentences = list(tokenizer.sentences(records))
+    raw = split = _split(sentences)
+    if tokenizer.kind != "whitespace" or tokenizer.nfc:
+        split = _split([" ".join(tokenizer.tokenize(sentence)) for sentence in sentences])
+    words = raw.flatten()
+    letters = pc.sum(pc.binary_length(words)).as_py() or 0
+    encoded = split.flatten().dictionary_encode()
+    return encoded.dictionary, Block(
+        tokens=encoded.indices.to_numpy(),
+        lengths=split.value_lengths().to_numpy(),
+        blank_lines=len(sentences) - len(split),
+        spaced_words=len(words),
+        spaced_bytes=letters + len(words) - len(raw),
+    )
+
+
+def _split(lines: list[str]) -> pa.ListArray:
+    trimmed = pc.utf8_trim_whitespace(pa.array(lines, pa.string()))
+    return pc.utf8_split_whitespace(trimmed.filter(pc.not_equal(trimmed, "")))

@@ -1,0 +1,75 @@
+"""Which word types make the vocabulary, and in what order."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bilm_jax.errors import BilmError
+from bilm_jax.locations import locate
+from bilm_jax.text.characters import MARKERS
+from bilm_jax.text.vocabulary import VOCABULARY_FILE, read_word_list
+
+DEFAULT_MAX_VOCABULARY = 800_000
+_MODEL_FILES = ("run.json", "model.json", "checkpoint")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WordList:
+    """A vocabulary that the user brought."""
+
+    name: str
+    words: list[str]
+    belongs_to_model: bool
+
+    @classmethod
+    def read(cls, name: str, encoding: str) -> Self:
+        path = locate(name)
+        if path.is_dir():
+            path = path / VOCABULARY_FILE
+        of_model = path.name == VOCABULARY_FILE and any(
+            (path.parent / file).exists() for file in _MODEL_FILES
+        )
+        words = read_word_list(path, "utf-8" if of_model else encoding)
+        if missing := [marker for marker in MARKERS if marker not in words]:
+            log.warning(f"{name} lacks the markers {' '.join(missing)}; they were added.")
+        return cls(name, missing + words, of_model and not missing)
+
+
+def by_frequency(types: pa.Array, counts: np.ndarray) -> np.ndarray:
+    """All type ids: the markers, then by falling count, with ties in alphabetical order."""
+    table = pa.table({"count": counts, "word": types}).slice(len(MARKERS))
+    order = pc.sort_indices(table, [("count", "descending"), ("word", "ascending")]).to_numpy()
+    return np.concatenate([np.arange(len(MARKERS)), order.astype(np.int64) + len(MARKERS)])
+
+
+def mend_order(given: WordList, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The given words as the sampler assumes them: markers first, then by falling count."""
+    words = ids[ids >= len(MARKERS)]
+    if not counts[words].any():
+        raise BilmError(
+            f"No word of {given.name} occurs in the text, so every target would be <UNK>. "
+            "Check that it lists one word a line, and that it belongs to this text."
+        )
+    if given.belongs_to_model:
+        return ids
+    mended = np.concatenate(
+        [np.arange(len(MARKERS)), words[np.argsort(-counts[words], kind="stable")]]
+    )
+    if not np.array_equal(mended, ids):
+        log.warning(
+            f"{given.name} was not sorted by frequency in this text, which the sampled softmax "
+            "assumes. The corpus has it sorted, with the markers first."
+        )
+    return mended
+
+
+def trim(
+    ranked: np.ndarray, counts: np.ndarray, min_count: int, max_size: int | None
+) -> np.ndarray:
+    return ranked[(ranked < len(MARKERS)) | (counts[ranked] >= min_count)][:max_size]

@@ -1,0 +1,63 @@
+"""The words of any rows of any step, as a function of (seed, step, global row) alone."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from jaxtyping import Int
+
+from bilm_jax.config.schema import TrainConfig
+from bilm_jax.corpus.seeds import Purpose, generator
+from bilm_jax.corpus.sentences import Sentences, Stream
+from bilm_jax.errors import BilmError
+
+Ids = Int[np.ndarray, "direction time rows"]
+
+
+class Rows:
+    """Each epoch and direction shuffles the sentences and cuts their stream into equal,
+    contiguous rows. What is left over, less than one batch, sits that epoch out."""
+
+    def __init__(self, sentences: Sentences, train: TrainConfig, seed: int) -> None:
+        self._sentences, self._unroll, self._seed = sentences, train.unroll, seed
+        self.steps_per_epoch = sentences.targets // train.tokens_per_step
+        if not self.steps_per_epoch:
+            raise BilmError(
+                f"The corpus has {sentences.targets:,} tokens, fewer than one batch of "
+                f"{train.global_batch} x {train.unroll}. Add text, or lower train.global_batch "
+                "or train.unroll."
+            )
+        self._shuffler = ThreadPoolExecutor(2, "shuffle")
+        self._epochs: dict[int, list[Future[Stream]]] = {}
+
+    def read(self, step: int, rows: range) -> tuple[Ids, Ids]:
+        """The input and target word types of a step, counted from 0."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        # The next epoch is shuffled in the background, once this one is half over.
+        wanted = [epoch, epoch + 1] if 2 * (within + 1) > self.steps_per_epoch else [epoch]
+        self._epochs = {e: self._epochs.get(e) or self._start_shuffles(e) for e in wanted}
+        starts = (np.array(rows, np.int64) * self.steps_per_epoch + within) * self._unroll
+        positions = starts[:, None] + np.arange(self._unroll)
+        both = [s.result().read(positions, bool(d)) for d, s in enumerate(self._epochs[epoch])]
+        return np.stack([p.inputs.T for p in both]), np.stack([p.targets.T for p in both])
+
+    def sample(self, count: int, rows: int) -> list[Ids]:
+        """Inputs like those of `rows` rows of a step, the same at any step and on any host."""
+        text, random = self._sentences, generator(self._seed, Purpose.SAMPLE)
+        size, samples = 2 * rows * self._unroll, []
+        for _ in range(count):
+            # Three times the sentences needed, since a row takes only a part of the last.
+            chosen = random.randint(len(text), size=1 + 3 * size * len(text) // text.targets)
+            stream = Stream(text, chosen)
+            starts = np.linspace(0, stream.starts[-1], 2 * rows, endpoint=False).astype(np.int64)
+            positions = (starts[:, None] + np.arange(self._unroll)) % stream.starts[-1]
+            words = stream.read(positions, backward=False).inputs
+            samples.append(words.reshape(2, rows, -1).transpose(0, 2, 1))
+        return samples
+
+    def _start_shuffles(self, epoch: int) -> list[Future[Stream]]:
+        return [self._shuffler.submit(self._shuffle, epoch, direction) for direction in (0, 1)]
+
+    def _shuffle(self, epoch: int, direction: int) -> Stream:
+        order = np.arange(len(self._sentences), dtype=np.int32)
+        generator(self._seed, Purpose.SHUFFLE, epoch, direction).shuffle(order)
+        return Stream(self._sentences, order)

@@ -1,0 +1,138 @@
+"""A prepared corpus on disk, opened without reading its tokens."""
+
+import hashlib
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from bilm_jax.corpus.sentences import Sentences
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.formats import read_manifest, write_manifest
+from bilm_jax.locations import (
+    PathLike,
+    cache_folder,
+    copy_file,
+    is_remote,
+    locate,
+    new_folder,
+    sha256,
+)
+from bilm_jax.text.characters import Spellings
+from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
+
+MANIFEST = "corpus.json"
+RARE_WORDS_FILE = "rare.txt"
+TOKEN, OFFSET = np.dtype("<i4"), np.dtype("<i8")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    location: str
+    fingerprint: str
+    report: dict[str, Any]
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    train: Sentences
+    heldout: Sentences
+
+    def target_ids(self, types: np.ndarray) -> np.ndarray:
+        return np.where(types < len(self.vocabulary), types, self.vocabulary.unk).astype(np.int32)
+
+
+class PartWriter:
+    """Appends sentences to the `train` or `heldout` part of a corpus."""
+
+    def __init__(self, folder: Path, part: str) -> None:
+        self._tokens, self._offsets = folder / f"{part}.tokens", folder / f"{part}.offsets"
+        self._tokens.write_bytes(b"")
+        self._offsets.write_bytes(np.zeros(1, OFFSET).tobytes())
+        self.sentences = self.words = 0
+
+    def append(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        ends = self.words + np.cumsum(lengths, dtype=np.int64)
+        for path, values, dtype in ((self._tokens, tokens, TOKEN), (self._offsets, ends, OFFSET)):
+            with path.open("ab") as file:
+                file.write(np.ascontiguousarray(values, dtype).data)
+        self.sentences += len(lengths)
+        self.words += len(tokens)
+
+
+def read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and offsets that a `PartWriter` wrote, memory-mapped."""
+    return _mapped(folder / f"{part}.tokens", TOKEN), _mapped(folder / f"{part}.offsets", OFFSET)
+
+
+def seal(folder: Path, tokenizer: Tokenizer, report: dict[str, Any]) -> None:
+    """Writes the manifest, which makes the files in `folder` a corpus."""
+    tokenizer.save(folder)
+    entry, files = tokenizer.entry, {}
+    for path in sorted(folder.iterdir()):
+        files[path.name] = {"bytes": path.stat().st_size, "sha256": sha256(path)}
+    digests = "".join(str(file["sha256"]) for file in files.values())
+    fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:16]
+    content = {"fingerprint": fingerprint, "tokenizer": entry, "report": report, "files": files}
+    write_manifest(folder / MANIFEST, "corpus", content)
+
+
+def open_corpus(path: PathLike) -> Corpus:
+    location = locate(path)
+    if not location.exists():
+        raise BilmError(f"{path}: no such corpus. Make one with `bilm prepare TEXT --out {path}`.")
+    if not location.is_dir() or not (location / MANIFEST).exists():
+        raise BilmError(
+            f"{path} is not a prepared corpus: it has no {MANIFEST}. "
+            "Make one with `bilm prepare TEXT --out CORPUS`."
+        )
+    manifest = read_manifest(location / MANIFEST, "corpus")
+    folder = _cached(str(location), manifest) if is_remote(location) else Path(location)
+    for name, file in manifest["files"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != file["bytes"]:
+            raise DamagedError(
+                f"{folder / name} is missing or has the wrong size. Copy or prepare it again."
+            )
+    vocabulary = Vocabulary.load(folder)
+    spellings = Spellings.of_lines(
+        (folder / VOCABULARY_FILE).read_bytes() + (folder / RARE_WORDS_FILE).read_bytes()
+    )
+
+    def part(name: str) -> Sentences:
+        return Sentences(*read_part(folder, name), spellings, vocabulary.bos, vocabulary.eos)
+
+    return Corpus(
+        location=str(location),
+        fingerprint=manifest["fingerprint"],
+        report=manifest["report"],
+        tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
+        vocabulary=vocabulary,
+        train=part("train"),
+        heldout=part("heldout"),
+    )
+
+
+def _mapped(path: Path, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _cached(remote: str, manifest: dict[str, Any]) -> Path:
+    """A local copy, made once for all the processes of a host."""
+    folder = cache_folder("corpora") / Path(manifest["fingerprint"]).name
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):
+                shutil.rmtree(abandoned)
+            log.info(f"Copying {remote} to {folder}")
+            with new_folder(folder, MANIFEST) as draft:
+                for name, file in manifest["files"].items():
+                    copy = draft / Path(name).name
+                    copy_file(f"{remote}/{name}", copy)
+                    if sha256(copy) != file["sha256"]:
+                        raise DamagedError(f"{remote}/{name} does not match its checksum.")
+    return folder

@@ -1,0 +1,43 @@
+"""The errors that users see, and the exit codes that launchers act on."""
+
+import errno
+import re
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DIVERGED = 3
+    PREEMPTED = 75
+    INTERRUPTED = 130
+
+
+class BilmError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class DamagedError(BilmError):
+    """Something stored is no longer what was written."""
+
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MISTAKES = (
+    errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT,
+    errno.ENOTDIR, errno.EPERM, errno.EROFS,
+)  # fmt: skip
+
+
+def explain(error: Exception) -> tuple[str | None, Exit]:
+    """Words for a failure that is not a bug of ours, and how to exit after it."""
+    if isinstance(error, OSError) and error.errno in _FULL:
+        return f"The disk is full: {error}. Free some space and run again.", Exit.BAD_INPUT
+    if isinstance(error, OSError) and error.errno in _MISTAKES:
+        return f"{error.filename}: {error.strerror}. Check the path.", Exit.BAD_INPUT
+    cause = str(error).partition("\n")[0]
+    if re.search(r"Gloo|NCCL|CoordinationService", str(error)):
+        return f"Lost contact with another process, whose log has the cause: {cause}", Exit.FAILED
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+        return f"Out of memory: {cause} `bilm plan` shows what a config needs.", Exit.BAD_INPUT
+    return None, Exit.FAILED

@@ -1,0 +1,1 @@
+"""The loaded model: perplexity, scores, embeddings and verified exports."""

@@ -1,0 +1,92 @@
+"""Embedding a text of any size into one HDF5 file, in a job that can be interrupted."""
+
+import hashlib
+import itertools
+import json
+import logging
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from bilm_jax.errors import BilmError
+from bilm_jax.inference.lines import tokenized_lines
+from bilm_jax.inference.model import TOKEN_BUDGET, Engine, Model, Pool, Start
+from bilm_jax.locations import PathLike, is_remote, locate
+from bilm_jax.storage.vector_file import VectorFile
+from bilm_jax.text.sources import Source, repeatable
+
+_HDF5_BYTES_PER_LINE = 500
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EmbedOptions:
+    state: Start = "warm"
+    layers: Sequence[int] | None = None
+    dtype: str = "float32"
+    pool: Pool | None = None
+
+
+def embed_to_file(
+    engine: Engine, sources: Sequence[Source], out: PathLike, options: EmbedOptions
+) -> int:
+    """Returns the number of lines. The same call after an interruption goes on from there."""
+    path, model = Path(locate(out)), Model(engine)
+    if is_remote(out) or path.suffix.lower() not in (".hdf5", ".h5"):
+        raise BilmError(f"--out {out}: name a local file that ends in .hdf5.")
+    if path.exists():
+        raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
+    (sample,) = model.iter_embed([["a"]], **asdict(options))
+    pooled = options.pool in ("mean", "max")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = repeatable(sources, Path(scratch))
+        # This first pass also finds a bad line before any time is spent on the others.
+        digest, lines, tokens = hashlib.sha256(json.dumps(asdict(options)).encode()), 0, 0
+        for sentence in tokenized_lines(model, sources):
+            digest.update(" ".join([*sentence, "\n"]).encode())
+            lines, tokens = lines + 1, tokens + len(sentence)
+        for name in sorted(engine.source.weights):
+            digest.update(zlib.crc32(engine.source.weights[name].data).to_bytes(4))
+        size = lines * sample.nbytes if pooled else tokens * sample.nbytes
+        size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
+        log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
+
+        with VectorFile(path, digest.hexdigest(), sample, lines if pooled else None) as file:
+            _check_disk(path, size - file.bytes_written)
+            sentences = tokenized_lines(model, sources)
+            done = sum(map(len, itertools.islice(sentences, file.lines)))
+            if file.lines:
+                log.info(f"Resuming at line {file.lines + 1:,}")
+            to_embed, to_count = itertools.tee(sentences)
+            results = zip(model.iter_embed(to_embed, **asdict(options)), to_count, strict=True)
+            began, first, estimated = time.monotonic(), done, False
+            with tqdm(total=tokens, initial=done, unit=" tokens", disable=None) as bar:
+                for vectors, sentence in results:
+                    file.append(vectors)
+                    done += len(sentence)
+                    bar.update(len(sentence))
+                    if not estimated and done - first >= 0.9 * TOKEN_BUDGET:
+                        left = (tokens - done) * (time.monotonic() - began) / (done - first)
+                        log.info(f"Estimated time left: {tqdm.format_interval(left)}")
+                        estimated = True
+    return lines
+
+
+def _check_disk(path: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(path.parent).free):
+        raise BilmError(
+            f"{path} needs about {_readable(needed)}, but its disk has {_readable(free)} free. "
+            "Choose another disk, or write less with --dtype float16, --layers or --pool mean."
+        )
+
+
+def _readable(size: int) -> str:
+    return tqdm.format_sizeof(size, "B")

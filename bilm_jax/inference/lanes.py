@@ -1,0 +1,58 @@
+"""Laying sentences out in rows that are read side by side."""
+
+import heapq
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bilm_jax.corpus.sentences import Sentences, Stream
+
+ROW_COUNTS = (1, 4, 16, 64)
+"""Each number of rows is a compilation, so only these, and multiples of the last, are used."""
+
+
+def padded_rows(rows: int) -> int:
+    most = ROW_COUNTS[-1]
+    return next((count for count in ROW_COUNTS if count >= rows), -(-rows // most) * most)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Each lane is a stretch of whole sentences in one stream. The longest comes first."""
+
+    text: Sentences
+    stream: Stream
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def in_order(cls, text: Sentences, count: int) -> Self:
+        """The text as it stands, cut between sentences into at most `count` near-equal parts."""
+        stream = Stream(text, np.arange(len(text), dtype=np.int32))
+        ideal = np.linspace(0, text.targets, min(count, len(text)) + 1)
+        return cls._between(text, stream, stream.starts[np.searchsorted(stream.starts, ideal)])
+
+    @classmethod
+    def packed(cls, text: Sentences) -> Self:
+        """For sentences that do not see one another: longest first, each to the shortest lane."""
+        sizes = text.lengths + 1
+        fitting = [n for n in ROW_COUNTS if n * int(sizes.max()) <= 1.5 * text.targets]
+        ends = [(0, lane) for lane in range(max(fitting, default=1))]
+        lanes = np.empty(len(text), np.int64)
+        for sentence in np.argsort(-sizes, kind="stable"):
+            end, lanes[sentence] = ends[0]
+            heapq.heapreplace(ends, (end + int(sizes[sentence]), ends[0][1]))
+        stream = Stream(text, np.argsort(lanes, kind="stable"))
+        bounds = np.cumsum([0, *np.bincount(lanes, sizes).astype(np.int64)])
+        return cls._between(text, stream, bounds)
+
+    def share(self, index: int, count: int) -> Self:
+        starts, lengths = self.starts[index::count], self.lengths[index::count]
+        return type(self)(self.text, self.stream, starts, lengths)
+
+    @classmethod
+    def _between(cls, text: Sentences, stream: Stream, bounds: np.ndarray) -> Self:
+        bounds = np.unique(bounds)
+        order = np.argsort(-np.diff(bounds), kind="stable")
+        return cls(text, stream, bounds[:-1][order], np.diff(bounds)[order])

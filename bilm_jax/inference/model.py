@@ -1,0 +1,203 @@
+"""The loaded model: what `bilm_jax.load` returns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from bilm_jax.cluster.mesh import compute_for, make_mesh
+from bilm_jax.cluster.table import TableLayout
+from bilm_jax.corpus.sentences import Sentences
+from bilm_jax.errors import BilmError
+from bilm_jax.inference.head import Head
+from bilm_jax.inference.lanes import Lanes
+from bilm_jax.inference.network import Network
+from bilm_jax.inference.scoring import TargetIds, log_probabilities
+from bilm_jax.locations import PathLike
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.softmax import Softmax
+from bilm_jax.model.weights import stored
+from bilm_jax.storage.models import open_model
+from bilm_jax.storage.stored_model import StoredModel
+from bilm_jax.text.characters import Spellings
+from bilm_jax.text.sentence_lists import checked_sentences
+from bilm_jax.text.tokenizers import WORD_MARK
+from bilm_jax.text.vocabulary import Vocabulary
+
+Start = Literal["warm", "zero"]
+Pool = Literal["words", "mean", "max"]
+
+TOKEN_BUDGET = 16_000
+
+
+class Engine:
+    """A stored model on this process's devices. The softmax is loaded when first needed."""
+
+    def __init__(self, source: StoredModel) -> None:
+        self.source, device = source, jax.local_devices()[0]
+        self._compute = compute_for(device, "float32")
+        model = BiLM(stored(jax.device_put(source.weights, device)), source.config)
+        self.network = Network(model, self._compute, source.tokenizer)
+
+    @cached_property
+    def softmax(self) -> tuple[Vocabulary, Head]:
+        if self.source.read_softmax is None:
+            raise BilmError(
+                f"{self.source.name} has no softmax, so it can embed text but not score it. "
+                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
+            )
+        vocabulary, arrays = self.source.read_softmax()
+        table = TableLayout(make_mesh(jax.local_devices()), len(vocabulary))
+        shares = {name: table.place(array) for name, array in arrays.items()}
+        softmax = Softmax(stored(shares), len(vocabulary), self.source.config.lstm.dim)
+        return vocabulary, Head(softmax, table, self._compute)
+
+    def target_ids(self, spellings: Spellings) -> TargetIds:
+        return self.softmax[0].ids(map(spellings.word, range(len(spellings)))).__getitem__
+
+
+class Model:
+    """A frozen biLM. A sentence's result never depends on other sentences or on earlier calls.
+
+    >>> model = bilm_jax.load("runs/demo/export")
+    >>> model.embed([["the", "river", "bank"]])[0].shape
+    (3, 3, 128)
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def layers(self) -> int:
+        """The encoder and each LSTM layer."""
+        return self._engine.source.config.lstm.layers + 1
+
+    @property
+    def dim(self) -> int:
+        """The size of a vector: the forward half, then the backward half."""
+        return 2 * self._engine.source.config.lstm.dim
+
+    def tokenize(self, sentence: str) -> list[str]:
+        """Splits a sentence as the model's training text was split."""
+        return self._engine.source.tokenizer.tokenize(sentence)
+
+    def embed(
+        self,
+        sentences: Iterable[Sequence[str]],
+        state: Start = "warm",
+        *,
+        layers: Sequence[int] | None = None,
+        dtype: str = "float32",
+        pool: Pool | None = None,
+    ) -> list[np.ndarray] | np.ndarray:
+        """An array of shape (layers, tokens, dim) for each list of tokens.
+
+        `pool="words"` averages SentencePiece pieces into words. `"mean"` and `"max"` pool each
+        sentence, and give one matrix of shape (sentences, layers x dim).
+        """
+        vectors = list(self.iter_embed(sentences, state, layers=layers, dtype=dtype, pool=pool))
+        if pool in ("mean", "max"):
+            width = len(self._chosen(layers)) * self.dim
+            return np.array(vectors, dtype).reshape(len(vectors), width)
+        return vectors
+
+    def iter_embed(
+        self,
+        sentences: Iterable[Sequence[str]],
+        state: Start = "warm",
+        *,
+        layers: Sequence[int] | None = None,
+        dtype: str = "float32",
+        pool: Pool | None = None,
+    ) -> Iterator[np.ndarray]:
+        """`embed`, one sentence's result at a time, in order and in bounded memory."""
+        _require("state", state, ("warm", "zero"))
+        _require("pool", pool, (None, "words", "mean", "max"))
+        _require("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
+        chosen, blocks = self._chosen(layers), _blocks(checked_sentences(sentences))
+        return (
+            self._pooled(vectors, tokens, pool).astype(dtype)
+            for block in blocks
+            for tokens, vectors in zip(block, self._vectors(block, state, chosen), strict=True)
+        )
+
+    def score(
+        self, sentences: Iterable[Sequence[str]], state: Start = "warm"
+    ) -> Iterator[Float[np.ndarray, "direction tokens+1"]]:
+        """Natural-log probabilities, forward then backward, for each list of tokens in turn.
+
+        Entry i scores token i, and the last entry scores the closing marker. A token outside the
+        vocabulary is scored as `<UNK>`. An empty sentence has no entries.
+        """
+        _require("state", state, ("warm", "zero"))
+        engine, (_, head) = self._engine, self._engine.softmax
+
+        def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
+            text = Sentences.of(block)
+            ids = engine.target_ids(text.spellings)
+            for entries in log_probabilities(engine.network, head, text, ids, state):
+                yield entries if entries.shape[1] > 1 else entries[:, :0]
+
+        return (one for block in _blocks(checked_sentences(sentences)) for one in scores(block))
+
+    def _chosen(self, layers: Sequence[int] | None) -> list[int]:
+        chosen = list(range(self.layers) if layers is None else layers)
+        if not chosen or any(layer not in range(-self.layers, self.layers) for layer in chosen):
+            raise BilmError(f"layers is {chosen}; choose among 0 to {self.layers - 1}.")
+        return chosen
+
+    def _vectors(self, block: list[list[str]], state: Start, layers: list[int]) -> list[np.ndarray]:
+        text = Sentences.of(block)
+        vectors = np.empty((len(layers), text.words, 2, self.dim // 2), np.float32)
+        for window in self._engine.network.read(Lanes.packed(text), state):
+            words = window.place > 0
+            sentence, place = window.sentence[words], window.place[words]
+            forward, backward = (
+                text.offsets[sentence] + place - 1,
+                text.offsets[sentence + 1] - place,
+            )
+            for into, layer in zip(vectors, layers, strict=True):
+                into[forward, 0], into[backward, 1] = window.layers[layer][:, words]
+        return np.split(vectors.reshape(len(layers), -1, self.dim), text.offsets[1:-1], axis=1)
+
+    def _pooled(self, vectors: np.ndarray, tokens: list[str], pool: Pool | None) -> np.ndarray:
+        if pool in ("mean", "max"):
+            reduce = np.mean if pool == "mean" else np.max
+            return reduce(vectors, axis=1).ravel() if tokens else np.zeros(len(vectors) * self.dim)
+        if pool == "words" and tokens and self._engine.source.tokenizer.kind == "sentencepiece":
+            firsts = [i for i, piece in enumerate(tokens) if i == 0 or piece.startswith(WORD_MARK)]
+            return (
+                np.add.reduceat(vectors, firsts, axis=1) / np.diff([*firsts, len(tokens)])[:, None]
+            )
+        return vectors
+
+
+def load(model: PathLike, step: int | str | None = None) -> Model:
+    """Opens a run, an export, or anyone's ELMo weights. For a run, `step` is a checkpoint's step
+    or `"best"`; the latest is the default."""
+    return Model(Engine(open_model(model, step)))
+
+
+def _blocks(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
+    block: list[list[str]] = []
+    size = 0
+    for sentence in sentences:
+        block.append(sentence)
+        size += len(sentence) + 1
+        if size >= TOKEN_BUDGET:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
+    try:
+        allowed = value in choices
+    except TypeError:  # NumPy could not read it as a type
+        allowed = False
+    if not allowed:
+        raise BilmError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")

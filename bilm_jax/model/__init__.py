@@ -1,0 +1,1 @@
+"""The biLM as pure functions of its weights: no files, no processes."""

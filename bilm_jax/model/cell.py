@@ -1,0 +1,29 @@
+"""The arithmetic of one LSTM step between its matrix products."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+class LSTMState(NamedTuple):
+    cell: Float[Array, "direction rows cells"]
+    hidden: Float[Array, "direction rows dim"]
+
+
+def clip(x: Array, limit: float | None) -> Array:
+    """A clipped value passes no gradient."""
+    return x if limit is None else lax.clamp(-limit, x, limit)
+
+
+def update_cell(
+    gates: Float[Array, "*rows 4*cells"], cell: Float[Array, "*rows cells"], limit: float | None
+) -> tuple[Float[Array, "*rows cells"], Float[Array, "*rows cells"]]:
+    """The new cell, and the output before its projection."""
+    entry, candidate, forget, output = jnp.split(gates.astype(jnp.float32), 4, axis=-1)
+    # As in TensorFlow, the forget gate's bias of 1 is added here and is not stored.
+    cell = jax.nn.sigmoid(forget + 1) * cell + jax.nn.sigmoid(entry) * jnp.tanh(candidate)
+    cell = clip(cell, limit)
+    return cell, jax.nn.sigmoid(output) * jnp.tanh(cell)

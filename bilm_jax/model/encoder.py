@@ -1,0 +1,91 @@
+"""From a word's characters to one vector: convolutions, highways and a projection."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from bilm_jax.config.schema import EncoderConfig
+from bilm_jax.model.compute import Compute, matmul
+from bilm_jax.model.pooling import max_over_windows
+from bilm_jax.model.weights import WeightSource, constant, normal, parameter, uniform
+from bilm_jax.text.characters import CHARACTERS, PADDING
+
+
+class Affine(nnx.Module):
+    def __init__(
+        self, source: WeightSource, name: str, inputs: int, outputs: int, bias: float = 0.0
+    ) -> None:
+        self.kernel = parameter(source, f"{name}.kernel", (inputs, outputs), normal(inputs))
+        self.bias = parameter(source, f"{name}.bias", (outputs,), constant(bias))
+
+    def __call__(self, x: Float[Array, "words i"], compute: Compute) -> Float[Array, "words o"]:
+        return matmul(compute, x, self.kernel[...]) + self.bias[...]
+
+
+class Highway(nnx.Module):
+    def __init__(self, source: WeightSource, name: str, size: int) -> None:
+        self.gate = Affine(source, f"{name}.gate", size, size, bias=-2.0)
+        self.transform = Affine(source, f"{name}.transform", size, size)
+
+    def __call__(self, x: Float[Array, "words c"], compute: Compute) -> Float[Array, "words c"]:
+        gate = jax.nn.sigmoid(self.gate(x, compute))
+        return gate * jax.nn.relu(self.transform(x, compute)) + (1 - gate) * x
+
+
+class Filter(nnx.Module):
+    def __init__(self, source: WeightSource, index: int, config: EncoderConfig) -> None:
+        (width, channels), dim = config.filters[index], config.character_dim
+        initializer = uniform(0.05) if config.activation == "relu" else normal(width * dim)
+        name = f"encoder.filter{index}"
+        self.kernel = parameter(source, f"{name}.kernel", (width, dim, channels), initializer)
+        self.bias = parameter(source, f"{name}.bias", (channels,), constant(0))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, source: WeightSource, config: EncoderConfig, dim: int) -> None:
+        self.config, self.dim, channels = config, dim, config.channels
+        shape = (CHARACTERS, config.character_dim)
+        self.characters = parameter(source, "encoder.characters", shape, uniform(1.0))
+        self.filters = nnx.List(Filter(source, i, config) for i in range(len(config.filters)))
+        self.highways = nnx.List(
+            Highway(source, f"encoder.highway{i}", channels) for i in range(config.highways)
+        )
+        self.projection = nnx.data(
+            Affine(source, "encoder.projection", channels, dim) if channels != dim else None
+        )
+
+    def __call__(
+        self, *groups: Int[Array, "_words _chars"], compute: Compute
+    ) -> Float[Array, "words dim"]:
+        """Encodes groups of words, one after the other. A group may be cut to any width that
+        keeps the first padding character of each of its words: the result is the same."""
+        kernel = self._joint_kernel()
+        x = jnp.concatenate([self._pool(ids, kernel, compute) for ids in groups])
+        x += jnp.concatenate([f.bias[...] for f in self.filters])
+        x = jax.nn.relu(x) if self.config.activation == "relu" else jnp.tanh(x)
+        for highway in self.highways:
+            x = highway(x, compute)
+        return x if self.projection is None else self.projection(x, compute)
+
+    def _joint_kernel(self) -> Float[Array, "window channels"]:
+        """All filters as one matrix, the narrower ones extended with zeros."""
+        kernels = [f.kernel[...] for f in self.filters]
+        padded = [jnp.pad(k, ((0, self.config.widest - len(k)), (0, 0), (0, 0))) for k in kernels]
+        return jnp.concatenate(padded, axis=-1).reshape(-1, self.config.channels)
+
+    def _pool(self, ids: Int[Array, "words chars"], kernel: Array, compute: Compute) -> Array:
+        config, columns = self.config, ids.shape[1]
+        ids = ids.T.astype(jnp.int32)
+        needed = jnp.minimum((ids != PADDING).sum(axis=0).max() + 1, columns)
+        ids = jnp.pad(ids, ((0, config.widest - 1), (0, 0)), constant_values=PADDING)
+        if compute.accelerator:  # a scatter's gradient would queue up on the padding row
+            one_hot = jax.nn.one_hot(ids.ravel(), CHARACTERS)
+            embedded = matmul(compute, one_hot, self.characters[...]).reshape(*ids.shape, -1)
+        else:
+            embedded = self.characters[...][ids]
+        windows = jnp.concatenate([embedded[i : i + columns] for i in range(config.widest)], -1)
+        widths, channels = np.array(config.filters).T
+        valid = np.repeat(config.max_characters - widths + 1, channels)
+        return max_over_windows(compute, windows, kernel, jnp.asarray(valid), needed)

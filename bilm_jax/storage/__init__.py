@@ -1,0 +1,1 @@
+"""Named arrays in and out: runs, checkpoints and exports."""

@@ -1,0 +1,78 @@
+"""The native export: safetensors and JSON, with a checksum for every file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from bilm_jax.config.schema import ModelConfig
+from bilm_jax.errors import DamagedError
+from bilm_jax.formats import read_manifest, write_manifest
+from bilm_jax.locations import sha256
+from bilm_jax.storage.stored_model import (
+    Arrays,
+    StoredModel,
+    check_shapes,
+    dense_shapes,
+    softmax_shapes,
+)
+from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer
+from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
+
+MANIFEST = "model.json"
+WEIGHTS_FILE, SOFTMAX_FILE = "weights.safetensors", "softmax.safetensors"
+
+
+def write_native(model: StoredModel, folder: Path) -> None:
+    _save(model.weights, folder / WEIGHTS_FILE)
+    model.tokenizer.save(folder)
+    if model.read_softmax:
+        vocabulary, softmax = model.read_softmax()
+        vocabulary.save(folder)
+        _save(softmax, folder / SOFTMAX_FILE)
+    content = {
+        "model": model.config.model_dump(mode="json"),
+        "tokenizer": model.tokenizer.entry,
+        "history": model.history,
+        "sha256": {path.name: sha256(path) for path in sorted(folder.iterdir())},
+    }
+    write_manifest(folder / MANIFEST, "export", content)
+
+
+def read_native(folder: Path) -> StoredModel:
+    manifest = read_manifest(folder / MANIFEST, "export")
+    config = ModelConfig.model_validate(manifest["model"])
+
+    def checked(name: str) -> Path:
+        if not (folder / name).is_file() or sha256(folder / name) != manifest["sha256"][name]:
+            raise DamagedError(
+                f"{folder / name} is missing, truncated or damaged: it does not match its "
+                "checksum. Copy or export the model again."
+            )
+        return folder / name
+
+    def read(name: str, shapes: dict[str, Any]) -> Arrays:
+        arrays = load_file(checked(name))
+        check_shapes(arrays, shapes, f"{folder / MANIFEST} does not match {name}")
+        return arrays
+
+    def read_softmax() -> tuple[Vocabulary, Arrays]:
+        vocabulary = Vocabulary.load(checked(VOCABULARY_FILE).parent)
+        return vocabulary, read(SOFTMAX_FILE, softmax_shapes(config, len(vocabulary)))
+
+    if MODEL_FILE in manifest["sha256"]:
+        checked(MODEL_FILE)
+    return StoredModel(
+        name=str(folder),
+        config=config,
+        weights=read(WEIGHTS_FILE, dense_shapes(config)),
+        tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
+        history=manifest["history"],
+        read_softmax=read_softmax if SOFTMAX_FILE in manifest["sha256"] else None,
+    )
+
+
+def _save(arrays: Arrays, path: Path) -> None:
+    save_file({name: np.ascontiguousarray(x) for name, x in arrays.items()}, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

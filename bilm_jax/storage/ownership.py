@@ -1,0 +1,116 @@
+"""One job at a time in a run's folder, and that job's sign of life.
+
+A file lock dies with its process. Where there is none, as on gs://, the sign of life serves as a
+lease: a newcomer watches it for a while, and takes over only if it stays still.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import IO, Any
+
+from bilm_jax.errors import BilmError, Exit
+from bilm_jax.locations import is_remote, replace_file
+from bilm_jax.storage.run import Run
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+log = logging.getLogger(__name__)
+
+
+def read_status(run: Run) -> dict[str, Any]:
+    try:
+        return dict(json.loads(run.status.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+class Ownership:
+    def __init__(self, run: Run, lease_s: float) -> None:
+        self._run, self._lock = run, self._take_lock(run)
+        self._beat_s = min(10.0, lease_s / 4)
+        before = read_status(run)
+        if self._lock is None and before.get("state") == "running":
+            self._outwait(before)
+        self.job = uuid.uuid4().hex
+        self._status = before | {
+            "job": self.job,
+            "state": "running",
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "lease_s": lease_s,
+        }
+        self._write()
+        if self._lock is None:  # of two newcomers, the later write stands
+            time.sleep(2)
+            if (now := read_status(run)).get("job") != self.job:
+                raise _taken(run, now)
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="sign of life", daemon=True)
+        self._thread.start()
+
+    def update(self, **facts: Any) -> None:
+        self._status = self._status | facts
+
+    def release(self) -> None:
+        """A job that has not said how it ended has failed."""
+        self._released.set()
+        self._thread.join(self._beat_s)
+        if self._status["state"] == "running":
+            self.update(state="failed")
+        with contextlib.suppress(OSError):
+            self._write()
+        if self._lock is not None:
+            self._lock.close()
+
+    @staticmethod
+    def _take_lock(run: Run) -> IO[bytes] | None:
+        if is_remote(run.path):
+            return None
+        run.path.mkdir(parents=True, exist_ok=True)
+        lock = open(run.path / ".lock", "ab")  # noqa: SIM115 (held until release)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            lock.close()
+            if error.errno in _NO_LOCKS:
+                return None
+            raise _taken(run, read_status(run)) from None
+        return lock
+
+    def _outwait(self, before: dict[str, Any]) -> None:
+        log.info(f"Waiting up to {before['lease_s']:.0f} s to see whether the last job is alive.")
+        deadline = time.monotonic() + before["lease_s"]
+        while time.monotonic() < deadline:
+            time.sleep(1)
+            if (now := read_status(self._run)).get("state") != "running":
+                return
+            if now != before:
+                raise _taken(self._run, now)
+
+    def _beat(self) -> None:
+        while not self._released.wait(self._beat_s):
+            try:
+                if self._lock is None and read_status(self._run).get("job", self.job) != self.job:
+                    log.error(f"Another job has taken over {self._run.path}. Stopping.")
+                    os._exit(Exit.BAD_INPUT)
+                self._write()
+            except Exception as error:  # a storage client's passing fault must not end the beat
+                log.warning(f"Could not write {self._run.status}: {error}")
+
+    def _write(self) -> None:
+        replace_file(self._run.status, json.dumps(self._status | {"time": time.time()}).encode())
+
+
+def _taken(run: Run, status: dict[str, Any]) -> BilmError:
+    return BilmError(
+        f"Another job is training in {run.path} (process {status.get('pid', '?')} on "
+        f"{status.get('host', '?')}). Stop it first, or choose another --out."
+    )

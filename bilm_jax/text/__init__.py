@@ -1,0 +1,1 @@
+"""Reading files, tokenizers, vocabularies and character ids. No JAX."""

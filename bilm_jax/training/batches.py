@@ -1,0 +1,152 @@
+"""What each device is given for a step, built on the host ahead of time."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from bilm_jax.cluster.mesh import from_local, local_places
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.negatives import Draw, draw_negatives, log_expected_count
+from bilm_jax.corpus.rows import Ids, Rows
+from bilm_jax.corpus.store import Corpus
+from bilm_jax.model.distinct import Group, PackedWords, pack_words, plan_groups
+from bilm_jax.model.softmax import Candidates
+from bilm_jax.text.characters import Spellings, columns_needed
+from bilm_jax.training.flops import step_flops
+
+_AHEAD = 3
+_SAMPLES = 32
+
+
+class Batch(NamedTuple):
+    """One device's part. Consecutive rows that share their negatives form a draw."""
+
+    step: Any
+    words: PackedWords
+    targets: Candidates
+    """Vocabulary ids, of shape (direction, draws, time x rows in a draw)."""
+    negatives: Candidates
+    """Vocabulary ids, of shape (direction, draws, negatives)."""
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    config: Config
+    vocabulary: int
+    devices: int
+    groups: tuple[Group, ...]
+    flops: float
+
+    @classmethod
+    def fitting(
+        cls, samples: Sequence[Ids], words: Spellings, config: Config, vocabulary: int, devices: int
+    ) -> Self:
+        """`samples` are typical inputs of one device."""
+        width = config.model.encoder.max_characters
+        needs = [columns_needed(words.character_ids(np.unique(s), width)) for s in samples]
+        flops = step_flops(config, vocabulary, devices, needs)
+        return cls(config, vocabulary, devices, plan_groups(needs, width), flops)
+
+    @property
+    def rows(self) -> int:
+        return self.config.train.global_batch // self.devices
+
+    @property
+    def block_rows(self) -> int:
+        softmax, batch = self.config.softmax, self.config.train.global_batch
+        return min((softmax.negatives and softmax.block_rows) or batch, batch)
+
+    @property
+    def draw_rows(self) -> int:
+        """A device's rows divide into runs of this many, and no run crosses a block's edge."""
+        return math.gcd(self.rows, self.block_rows)
+
+    @property
+    def exchange_capacity(self) -> int:
+        """Rows between two devices in one round. Too few costs a second round, never a row."""
+        blocks = -(-(self.rows - self.draw_rows) // self.block_rows) + 1
+        negatives = self.config.softmax.negatives or self.vocabulary
+        most = 2 * (self.rows * self.config.train.unroll + blocks * negatives)
+        each = min(most, self.vocabulary) / self.devices
+        return min(math.ceil(each + 4 * each**0.5), -(-self.vocabulary // self.devices))
+
+    def assemble(
+        self,
+        step: int,
+        place: int,
+        spellings: Spellings,
+        inputs: Ids,
+        targets: Ids,
+        draw: Callable[[int, int], Draw],
+    ) -> Batch:
+        """The batch of the device at `place`; `draw(block, direction)` gives negatives."""
+        firsts = range(place * self.rows, (place + 1) * self.rows, self.draw_rows)
+        targets = by_draw(targets, len(firsts))
+        if self.config.softmax.negatives is None:
+            negatives = np.tile(np.arange(self.vocabulary, dtype=np.int32), (2, len(firsts), 1))
+            correct: Any = partial(np.zeros_like, dtype=np.float32)
+        else:
+            draws = [[draw(first // self.block_rows, d) for first in firsts] for d in (0, 1)]
+            negatives = np.array([[one.ids for one in row] for row in draws], np.int32)
+            tries = np.array([[[one.tries] for one in row] for row in draws])
+            correct = partial(log_expected_count, tries=tries, vocabulary=self.vocabulary)
+        max_characters = self.config.model.encoder.max_characters
+        return Batch(
+            step=np.int32(step),
+            words=pack_words(inputs, spellings, max_characters, self.groups),
+            targets=Candidates(targets, correct(targets)),
+            negatives=Candidates(negatives, correct(negatives)),
+        )
+
+
+def by_draw(x: Any, draws: int) -> Any:
+    """(direction, time, rows, ...) to (direction, draws, time x rows in a draw, ...)."""
+    divided = x.reshape(*x.shape[:2], draws, -1, *x.shape[3:])
+    return divided.swapaxes(1, 2).reshape(len(x), draws, -1, *x.shape[3:])
+
+
+def to_devices(mesh: Mesh, parts: Sequence[Batch]) -> Batch:
+    return from_local(mesh, jax.tree.map(lambda *leaves: np.stack(leaves), *parts))
+
+
+class Batches:
+    def __init__(self, corpus: Corpus, rows: Rows, config: Config, mesh: Mesh) -> None:
+        self._corpus, self._rows, self._mesh = corpus, rows, mesh
+        samples = rows.sample(_SAMPLES, config.train.global_batch // mesh.size)
+        self.shape = BatchShape.fitting(
+            samples, corpus.train.spellings, config, len(corpus.vocabulary), mesh.size
+        )
+
+    def local_parts(self, step: int) -> list[Batch]:
+        """Reads only the rows of this process's devices."""
+        shape, corpus, parts = self.shape, self._corpus, []
+        negatives, seed = shape.config.softmax.negatives or 0, shape.config.seed
+        draw = cache(partial(draw_negatives, shape.vocabulary, negatives, seed, step))
+        for place in local_places(self._mesh):
+            rows = range(place * shape.rows, (place + 1) * shape.rows)
+            inputs, types = self._rows.read(step, rows)
+            spellings, targets = corpus.train.spellings, corpus.target_ids(types)
+            parts.append(shape.assemble(step, place, spellings, inputs, targets, draw))
+        return parts
+
+    def at(self, step: int) -> Batch:
+        return to_devices(self._mesh, self.local_parts(step))
+
+    def starting_at(self, step: int) -> Generator[Batch]:
+        pool, steps = ThreadPoolExecutor(1, "batches"), itertools.count(step)
+        try:
+            ahead = deque(pool.submit(self.at, next(steps)) for _ in range(_AHEAD))
+            while True:
+                yield ahead.popleft().result()
+                ahead.append(pool.submit(self.at, next(steps)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,30 @@
+"""The arithmetic that a step really needs: each distinct word once, and no padding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bilm_jax.config.schema import Config, EncoderConfig, LSTMConfig
+
+
+def encoder_flops(config: EncoderConfig, dim: int, words: float, columns: float) -> float:
+    """One forward pass over `words` words that have `columns` character positions in all."""
+    channels = config.channels
+    convolution = config.character_dim * sum(width * count for width, count in config.filters)
+    dense = config.highways * 2 * channels**2 + (channels * dim if channels != dim else 0)
+    return 2 * (columns * convolution + words * dense)
+
+
+def lstm_flops(config: LSTMConfig) -> float:
+    """One forward pass of one token, in both directions."""
+    return 2 * 2 * config.layers * config.dim * config.cells * (8 + config.projects)
+
+
+def step_flops(config: Config, vocabulary: int, devices: int, needs: Sequence[np.ndarray]) -> float:
+    """Matrix products over all devices. `needs` has the columns of each distinct word, for some
+    typical inputs of one device."""
+    encoder, dim = config.model.encoder, config.model.lstm.dim
+    encoding = np.mean([encoder_flops(encoder, dim, len(n), n.sum()) for n in needs])
+    softmax = 2 * 2 * dim * (1 + (config.softmax.negatives or vocabulary - 1))
+    per_token = lstm_flops(config.model.lstm) + softmax
+    return 3 * float(devices * encoding + config.train.tokens_per_step * per_token)

@@ -1,0 +1,113 @@
+"""Saving in the background, keeping the right checkpoints, and restoring the newest sound one."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bilm_jax.cluster.processes import gather, is_leader, together
+from bilm_jax.cluster.watchdog import Watchdog
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.storage.checkpoints import Checkpoints, explain_failed_save
+from bilm_jax.storage.run import Run, best_step
+from bilm_jax.training.state import StateLayout, TrainState
+
+# A background save needs a copy of the state. On CPU that is a second one in the same memory.
+_MOST_BYTES_TO_COPY_ON_CPU = 2 << 30
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """All processes call its methods together."""
+
+    def __init__(self, run: Run, layout: StateLayout, watchdog: Watchdog) -> None:
+        self._run, self._layout, self._watchdog = run, layout, watchdog
+        self._checkpoints = Checkpoints(run)
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def restore(self) -> tuple[TrainState, dict[str, Any]] | None:
+        if is_leader():
+            self._checkpoints.clear_unfinished()
+        damaged: dict[int, DamagedError] = {}
+        for step in reversed(gather(self._run.steps())[0]):
+            try:
+                restored = self._restore(step)
+            except DamagedError as error:
+                damaged[step] = error
+                continue
+            for bad, problem in damaged.items() if is_leader() else ():
+                aside = self._checkpoints.set_aside(bad)
+                log.warning(f"{problem} It is damaged, and was set aside as {aside.name}.")
+            if damaged:
+                log.warning(f"Going back to the checkpoint of step {step}.")
+            return restored
+        if damaged:
+            raise BilmError(
+                f"Every checkpoint is damaged. {damaged[max(damaged)]} Restore "
+                f"{self._run.checkpoints} from a copy, or move it away to start again."
+            )
+        return None
+
+    def save(
+        self, state: TrainState, step: int, facts: dict[str, Any], perplexities: dict[int, float]
+    ) -> None:
+        """Returns as soon as `state` may change. Older checkpoints go once this one is whole."""
+        self.wait()
+        on_cpu = self._layout.table.mesh.devices.flat[0].platform == "cpu"
+        size = sum(array.nbytes for array in jax.tree.leaves(state))
+        background = not on_cpu or size <= _MOST_BYTES_TO_COPY_ON_CPU
+        path = self._checkpoints.path(step)
+
+        def finish(wait: Callable[[], None]) -> None:
+            try:
+                with self._watchdog.expect_change(
+                    f"saving {path}", lambda: self._checkpoints.bytes_written(step)
+                ):
+                    wait()
+                self.prune(perplexities)
+            except BaseException as error:
+                self._error = explain_failed_save(path, error)
+
+        try:
+            with self._watchdog.expect("starting a save"):
+                arrays = self._layout.to_stored(state)
+                wait = self._checkpoints.start_save(step, arrays, facts, copy=background)
+        except Exception as error:
+            raise explain_failed_save(path, error) from error
+        self._thread = threading.Thread(target=finish, args=[wait], name="save", daemon=True)
+        self._thread.start()
+        if not background:
+            self.wait()
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.check()
+
+    def prune(self, perplexities: dict[int, float]) -> None:
+        """Keeps the last few, and the one with the best held-out perplexity."""
+        if is_leader():
+            steps = self._run.steps()
+            kept = {
+                *steps[-self._layout.config.checkpoint.keep :],
+                best_step(perplexities, steps),
+            }
+            for step in steps:
+                if step not in kept:
+                    self._checkpoints.delete(step)
+
+    def _restore(self, step: int) -> tuple[TrainState, dict[str, Any]]:
+        checkpoints, shapes = self._checkpoints, self._layout.stored_shapes()
+        facts, arrays = together(
+            lambda: (checkpoints.facts(step), checkpoints.read(step, shapes)), DamagedError
+        )
+        together(lambda: checkpoints.verify(step, arrays, facts), DamagedError)
+        return self._layout.from_stored(arrays), facts

@@ -1,0 +1,39 @@
+"""SIGTERM and Ctrl-C as requests that the loop answers between steps."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from bilm_jax.errors import Exit
+
+
+@dataclass
+class Signals:
+    preempted: bool = False
+    interrupted: bool = False
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        if number != signal.SIGINT:
+            self.preempted = True
+        elif self.interrupted:
+            os._exit(Exit.INTERRUPTED)
+        else:
+            self.interrupted = True
+            os.write(2, b"\nSaving, then stopping. Ctrl-C again stops at once, without saving.\n")
+
+
+@contextlib.contextmanager
+def catch_signals() -> Iterator[Signals]:
+    signals = Signals()
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
+    before = {number: signal.signal(number, signals.receive) for number in numbers}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,114 @@
+"""The train step: one pure function, compiled once, that every device runs on its own rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float
+
+from bilm_jax.cluster.exchange import Exchange
+from bilm_jax.cluster.mesh import AXIS, COPIED, DIVIDED
+from bilm_jax.cluster.table import TableLayout
+from bilm_jax.config.schema import Config
+from bilm_jax.model.bilm import BiLM, State, row_dropout
+from bilm_jax.model.compute import Compute
+from bilm_jax.model.distinct import encode_packed
+from bilm_jax.model.softmax import Softmax
+from bilm_jax.training.batches import Batch, BatchShape, by_draw
+from bilm_jax.training.state import SPECS, TrainState, make_optimizer, run_key
+
+
+class StepResult(NamedTuple):
+    losses: Float[Array, " direction"]
+    grad_norm: Float[Array, ""]
+    """Before clipping. Where it or a loss is not finite, the update was skipped."""
+    requests: Any
+    """The largest of each request over all devices, so that all hosts act on it at once."""
+
+
+def make_step(shape: BatchShape, table: TableLayout, compute: Compute) -> Any:
+    """`step(state, batch, requests) -> (state, StepResult)`. The old state is given up."""
+    sharded = jax.shard_map(
+        partial(_step, shape, table, compute),
+        mesh=table.mesh,
+        in_specs=(SPECS, DIVIDED, DIVIDED),
+        out_specs=(SPECS, COPIED),
+        check_vma=False,  # or JAX adds its own all-reduces, inside the time loop
+    )
+    return jax.jit(sharded, donate_argnums=0)
+
+
+def _step(
+    shape: BatchShape,
+    table: TableLayout,
+    compute: Compute,
+    state: TrainState,
+    batch: Batch,
+    requests: Array,
+) -> tuple[TrainState, StepResult]:
+    config, batch = shape.config, jax.tree.map(lambda x: x[0], batch)
+    exchange, batch = _plan_exchange(table, batch, shape.exchange_capacity)
+    rows, served = lax.optimization_barrier(exchange.fetch(state.softmax))
+
+    objective = partial(_objective, config, compute, state.lstm, batch)
+    (d_model, d_rows), (losses, lstm) = jax.grad(objective, (0, 1), has_aux=True)(state.model, rows)
+    d_model, losses = lax.psum((d_model, losses), AXIS)
+    d_served = exchange.send_back(d_rows, served)
+
+    norm = jnp.sqrt(_squares(d_model) + lax.psum(_squares(d_served), AXIS))
+    finite = jnp.isfinite(norm) & jnp.isfinite(losses).all()
+    scale = jnp.minimum(1.0, (config.optimizer.clip_norm or jnp.inf) / norm)
+    # A zero gradient leaves Adagrad's weights and accumulators exactly as they are.
+    d_model, d_served = jax.tree.map(lambda g: jnp.where(finite, g * scale, 0), (d_model, d_served))
+    lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
+
+    update: Any = partial(_update, make_optimizer(config.optimizer))
+    softmax: Any = state.softmax, state.softmax_optimizer
+    updated = update(d_served, *jax.tree.map(lambda x: x.at[served].get(mode="clip"), softmax))
+    updated = lax.optimization_barrier(updated)  # read first, so that the write is in place
+    softmax = jax.tree.map(lambda x, new: x.at[served].set(new, mode="drop"), softmax, updated)
+    model = update(d_model, state.model, state.model_optimizer)
+    return TrainState(*model, *softmax, lstm), StepResult(losses, norm, lax.pmax(requests[0], AXIS))
+
+
+def _objective(
+    config: Config, compute: Compute, lstm: State, batch: Batch, model: BiLM, rows: Softmax
+) -> tuple[Array, tuple[Array, State]]:
+    """This device's share of bilm-tf's objective: the unroll length times the mean loss."""
+    train, own_rows = config.train, batch.words.index.shape[2]
+    key = jax.random.fold_in(run_key(config.seed, "dropout"), batch.step)
+    global_rows = lax.axis_index(AXIS) * own_rows + jnp.arange(own_rows)
+    dropout = row_dropout(train.dropout, jax.vmap(partial(jax.random.fold_in, key))(global_rows))
+
+    outputs, lstm = model(
+        encode_packed(model.encoder, batch.words, compute), lstm, compute, dropout
+    )
+    hidden = by_draw(outputs[-1], draws=batch.negatives.rows.shape[1])
+    losses = rows.sampled_losses(hidden, batch.targets, batch.negatives, compute)
+    losses = losses.sum(axis=(1, 2)) / train.tokens_per_step
+    return train.unroll * losses.mean(), (losses, lstm)
+
+
+def _plan_exchange(table: TableLayout, batch: Batch, capacity: int) -> tuple[Exchange, Batch]:
+    """Also turns the batch's vocabulary ids into places among the fetched rows."""
+    ids = jnp.concatenate([batch.targets.rows, batch.negatives.rows], axis=-1)
+    exchange, places = Exchange.plan(table, ids.ravel(), capacity)
+    targets, negatives = jnp.split(places.reshape(ids.shape), [batch.targets.rows.shape[-1]], -1)
+    return exchange, batch._replace(
+        targets=batch.targets._replace(rows=targets),
+        negatives=batch.negatives._replace(rows=negatives),
+    )
+
+
+def _update(
+    optimizer: optax.GradientTransformation, gradients: Any, weights: Any, state: Any
+) -> tuple[Any, Any]:
+    updates, state = optimizer.update(gradients, state, weights)
+    return optax.apply_updates(weights, updates), state
+
+
+def _squares(tree: Any) -> Array:
+    return optax.tree.norm(tree, squared=True)

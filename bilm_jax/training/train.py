@@ -1,0 +1,23 @@
+"""Training from start to finish, as `bilm train` does it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from bilm_jax.cluster import runtime
+from bilm_jax.locations import PathLike
+from bilm_jax.training.request import resolve
+from bilm_jax.training.signals import catch_signals
+
+if TYPE_CHECKING:
+    from bilm_jax.training.loop import Outcome
+
+
+def train(config: str, data: PathLike, out: PathLike, assignments: Sequence[str] = ()) -> "Outcome":
+    """Starts the run in `out`, or resumes it."""
+    with catch_signals() as signals:
+        request = resolve(config, data, out, assignments)
+        runtime.keep_freed_memory()
+        runtime.use_compilation_cache()
+        from bilm_jax.training.job import run_job  # a mistake is reported without waiting for JAX
+
+        return run_job(request, signals)
