@@ -65,13 +65,14 @@ def _step(
     d_model, d_served = jax.tree.map(lambda g: jnp.where(finite, g * scale, 0), (d_model, d_served))
     lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
 
-    update: Any = partial(_update, make_optimizer(config.optimizer))
-    softmax: Any = state.softmax, state.softmax_optimizer
-    updated = update(d_served, *jax.tree.map(lambda x: x.at[served].get(mode="clip"), softmax))
-    updated = lax.optimization_barrier(updated)  # read first, so that the write is in place
-    softmax = jax.tree.map(lambda x, new: x.at[served].set(new, mode="drop"), softmax, updated)
+    update = partial(_update, make_optimizer(config.optimizer))
+    whole = state.softmax, state.softmax_optimizer
+    rows = update(d_served, *jax.tree.map(lambda x: x.at[served].get(mode="clip"), whole))
+    rows = lax.optimization_barrier(rows)  # read first, so that the write is in place
+    softmax = jax.tree.map(lambda x, new: x.at[served].set(new, mode="drop"), whole, rows)
     model = update(d_model, state.model, state.model_optimizer)
-    return TrainState(*model, *softmax, lstm), StepResult(losses, norm, lax.pmax(requests[0], AXIS))
+    result = StepResult(losses, norm, lax.pmax(requests[0], AXIS))
+    return TrainState._make([*model, *softmax, lstm]), result
 
 
 def _objective(

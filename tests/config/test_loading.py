@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from bilm_jax.config.bilm_tf import to_options
+from bilm_jax.config.keys import settings_of
+from bilm_jax.config.loading import load_config, preset_names
+from bilm_jax.config.schema import Config
+from bilm_jax.errors import BilmError
+from tests import reference, tiny
+
+
+def test_every_preset_is_valid():
+    assert {"elmo", "elmo-medium", "elmo-small", "mini", "demo"} <= set(preset_names())
+    assert len({load_config(name) for name in preset_names()}) == len(preset_names())
+
+
+def test_elmo_is_the_papers_recipe():
+    config = load_config("elmo")
+    assert (config.train.steps, config.train.global_batch, config.train.unroll) == (
+        1_000_840,
+        384,
+        20,
+    )
+    assert (config.softmax.negatives, config.softmax.block_rows) == (8192, 128)
+    assert config.train.dropout == 0.1
+    assert tuple(config.optimizer.model_dump().values()) == (0.2, 1.0, 10.0)
+    assert config.model == Config().model
+
+
+def test_either_length_replaces_the_presets():
+    assert load_config("elmo", ["train.epochs=2"]).train.total_steps(50) == 100
+    assert load_config("mini", ["train.steps=7"]).train.total_steps(50) == 7
+
+
+@pytest.mark.parametrize(
+    "setting, message",
+    [
+        ("train.global_bach=4", "Did you mean 'train.global_batch'"),
+        ("learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
+        ("train.steps=0", "train.steps is 0"),
+        ("train.steps=true", "train.steps is True"),
+        ("train.dropout=1", "train.dropout is 1"),
+        ("train.steps", "KEY=VALUE"),
+        ("train={steps: 1, epochs: 1}", "not both"),
+        ("model.encoder.max_characters=4", "wider than max_characters"),
+    ],
+)
+def test_a_bad_setting_is_named(setting, message):
+    with pytest.raises(BilmError, match=message):
+        load_config("mini", [setting])
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("trian: {steps: 3}", "Did you mean 'train.steps'"),
+        ("train: {steps: 3}\ntrain: {unroll: 4}", "'train' stands twice"),
+        ("train: [", "not valid YAML"),
+        ("base: large", "the presets are"),
+        ("", "keys and their values"),
+        ('{"lstm": {"dim": 8}}', "lacks char_cnn"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    (path := tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(BilmError, match=f"(?s)mine.yaml.*{message}"):
+        load_config(str(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    for source in (tiny.CONFIG, reference.FOLDER / "options.json"):
+        (tmp_path / source.name).write_text(source.read_text(), encoding, newline="\r\n")
+        assert load_config(str(tmp_path / source.name)) == load_config(str(source))
+
+
+def test_bilm_tf_options_give_one_draw_and_the_papers_values_for_the_rest():
+    settings = settings_of(reference.config())
+    assert settings["train.global_batch"] == 4 and settings["softmax.block_rows"] is None
+    assert settings["model.lstm.cell_clip"] == 0.7 and settings["optimizer.learning_rate"] == 0.2
+    written, theirs = (
+        to_options(reference.config().model),
+        reference.FOLDER / "options_inference.json",
+    )
+    assert written == {key: json.loads(theirs.read_text())[key] for key in ("char_cnn", "lstm")}

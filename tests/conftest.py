@@ -1,0 +1,72 @@
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+
+# Before JAX is imported: no accelerator or cloud is looked for, and there are devices to shard over.
+os.environ.update(
+    JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
+)
+if "BILM_TEST_CACHE" not in os.environ:  # pytest-xdist's workers inherit it
+    _cache = tempfile.TemporaryDirectory(prefix="bilm-tests-")
+    os.environ["BILM_TEST_CACHE"] = _cache.name
+os.environ["BILM_CACHE"] = os.environ["BILM_TEST_CACHE"]
+
+from tests import reference, tiny
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refuses(self, *phrases):
+        assert self.code == 2, self.err
+        assert "Traceback" not in self.err
+        for phrase in phrases:
+            assert str(phrase) in self.err
+
+
+@pytest.fixture
+def bilm(capsys):
+    """The command, run in this process."""
+    from bilm_jax.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return Result(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return tiny.make_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """A finished run of 20 steps, on four devices. Tests must not change it."""
+    from bilm_jax.training.train import train
+
+    run = tmp_path_factory.mktemp("trained") / "run"
+    assert train(str(tiny.CONFIG), corpus, run).exit == 0
+    return run
+
+
+@pytest.fixture(scope="session")
+def reference_export(tmp_path_factory):
+    from bilm_jax.inference.export import export
+
+    out = tmp_path_factory.mktemp("reference") / "export"
+    export(reference.trained_model(), out, "native")
+    return out

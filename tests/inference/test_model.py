@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.inference import model as model_module
+from bilm_jax.inference import word_cache
+from tests import oracle, reference
+
+
+@pytest.fixture(scope="module")
+def model(reference_export):
+    return bilm_jax.load(reference_export)
+
+
+def random_sentences(count, longest):
+    random, words = np.random.default_rng(0), [w for s in reference.sentences() for w in s]
+    return [list(random.choice(words, random.integers(longest))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("state", ["warm", "zero"])
+def test_vectors_do_not_depend_on_batch_mates_order_or_earlier_calls(model, state):
+    sentences = random_sentences(300, 45)
+    together = model.embed(sentences, state)
+    assert [x.shape for x in together] == [(3, len(s), 16) for s in sentences]
+    others = [model.embed(sentences[::-1], state)[::-1], model.embed(sentences[:9], state)]
+    others.append([model.embed([sentence], state)[0] for sentence in sentences[:40]])
+    for other in others:
+        for first, second in zip(together, other, strict=False):
+            np.testing.assert_allclose(first, second, atol=1e-5)
+
+
+def test_a_sentence_of_5000_words_among_short_ones_equals_the_plain_model(model):
+    from bilm_jax.text.characters import Spellings
+
+    long, source = [f"w{i % 700}" for i in range(5000)], reference.trained_model()
+    vectors = model.embed([*random_sentences(1200, 18), long], "zero")[-1]
+    ids = Spellings.of(["</S>", *long[::-1]]).character_ids(np.arange(5001), 50)
+    zeros = [(np.zeros((1, 20), np.float32), np.zeros((1, 8), np.float32))] * 2
+    top, _ = oracle.read(source.weights, source.config, 1, ids[:, None], zeros)
+    np.testing.assert_allclose(vectors[2, :, 8:], top[:0:-1, 0], atol=1e-5)
+
+
+def test_results_stream_through_a_small_budget_and_cache(model, reference_export, monkeypatch):
+    sentences, taken = random_sentences(60, 20), []
+    expected = model.embed(sentences)
+    monkeypatch.setattr(model_module, "TOKEN_BUDGET", 50)
+    monkeypatch.setattr(word_cache, "_CACHE_BYTES", 10_000)
+    results = bilm_jax.load(reference_export).iter_embed(taken.append(s) or s for s in sentences)
+    for i, vectors in enumerate(results):
+        assert len(taken) < i + 15
+        np.testing.assert_allclose(vectors, expected[i], atol=1e-5)
+    assert i == 59
+
+
+def test_layers_precision_and_pooling(model):
+    sentences = [["it", "was", "late"], [], ["yes"]]
+    whole = model.embed(sentences)
+    chosen = model.embed(sentences, layers=[2, 0], dtype="float16")
+    assert chosen[0].dtype == np.float16 and chosen[1].shape == (2, 0, 16)
+    np.testing.assert_array_equal(chosen[0], whole[0][[2, 0]].astype(np.float16))
+    for pool, reduce in (("mean", np.mean), ("max", np.max)):
+        expected = [reduce(whole[0][2], axis=0), np.zeros(16), whole[2][2, 0]]
+        np.testing.assert_allclose(
+            model.embed(sentences, layers=[-1], pool=pool), expected, atol=1e-6
+        )
+    assert model.embed([]) == [] and model.embed([], pool="mean").shape == (0, 48)
+
+
+@pytest.mark.parametrize(
+    "sentences, options, message",
+    [
+        ("the cat", {}, "a string where a list of token lists belongs"),
+        (["the", "cat"], {}, "Sentence 0 is a string"),
+        ([["a"], ["b", 3]], {}, "Sentence 1 has the token 3"),
+        ([["a"]], {"state": "carried"}, "choose from warm, zero"),
+        ([["a"]], {"layers": [3]}, "choose among 0 to 2"),
+        ([["a"]], {"dtype": "half-ish"}, "choose from float32, float16"),
+    ],
+)
+def test_mistakes_are_named(model, sentences, options, message):
+    with pytest.raises(bilm_jax.BilmError, match=message):
+        model.embed(sentences, **options)

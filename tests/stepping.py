@@ -1,0 +1,40 @@
+"""Driving the very step that `bilm train` runs, with batches of a test's choosing."""
+
+import jax
+import numpy as np
+
+from bilm_jax.cluster.mesh import from_local, make_mesh
+from bilm_jax.cluster.table import TableLayout
+from bilm_jax.model.compute import Compute
+from bilm_jax.training.batches import to_devices
+from bilm_jax.training.state import StateLayout
+from bilm_jax.training.step import make_step
+
+
+class Stepper:
+    def __init__(self, shape, compute=None):
+        self.shape, self.mesh = shape, make_mesh(jax.devices()[: shape.devices])
+        self.layout = StateLayout(shape.config, TableLayout(self.mesh, shape.vocabulary))
+        self.step = make_step(shape, self.layout.table, compute or Compute())
+        self.requests = from_local(self.mesh, np.zeros((shape.devices, 4), np.int32))
+
+    def start(self, arrays):
+        """From stored arrays. Accumulators that are left out are 1, and LSTM state 0."""
+        placed = {}
+        for name, x in self.layout.stored_shapes().items():
+            default = np.full(x.shape, name.startswith("accumulators"), np.float32)
+            placed[name] = jax.device_put(np.array(arrays.get(name, default)), x.sharding)
+        self.state = self.layout.from_stored(placed)
+
+    def batch(self, step, spellings, inputs, targets, draw):
+        parts = zip(*(np.split(x, self.shape.devices, 2) for x in (inputs, targets)), strict=True)
+        batches = [self.shape.assemble(step, i, spellings, *x, draw) for i, x in enumerate(parts)]
+        return to_devices(self.mesh, batches)
+
+    def take(self, batch):
+        self.state, result = self.step(self.state, batch, self.requests)
+        return jax.device_get(result)
+
+    @property
+    def arrays(self):
+        return {name: np.array(x) for name, x in self.layout.to_stored(self.state).items()}

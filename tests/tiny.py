@@ -1,0 +1,76 @@
+"""A model and a corpus small enough to train in a test, and ways to look at the run."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CONFIG = FIXTURES / "tiny.yaml"
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):
+    from bilm_jax.corpus.prepare import VocabularyRule, prepare
+    from bilm_jax.text.reader import ReadOptions
+    from bilm_jax.text.sources import find_sources
+    from bilm_jax.text.tokenizers import Tokenizer
+
+    sources = [find_sources([x], ReadOptions()) for x in (text, FIXTURES / "reference/heldout.txt")]
+    rule = VocabularyRule(**(rule or {"max_size": 101}))  # a size that no device count divides
+    prepare(*sources, folder / "corpus", Tokenizer(), rule)
+    return folder / "corpus"
+
+
+def train_arguments(corpus, run, *settings, config=CONFIG):
+    sets = [part for setting in settings for part in ("--set", setting)]
+    return ["train", str(config), "--data", str(corpus), "--out", str(run), *sets]
+
+
+def spawn(arguments, log, devices=1, environment=(), prefix=("-m", "bilm_jax"), **options):
+    """The command as a real process, with its output in the file `log`."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | dict(environment)
+    with open(log, "ab") as file:
+        command = [sys.executable, *prefix, *map(str, arguments)]
+        return subprocess.Popen(command, env=environment, stdout=file, stderr=file, **options)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def metrics(run, key="loss"):
+    """By step. It fails if a step stands twice."""
+    path = Path(run) / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    records = [json.loads(line) for line in lines if line.endswith("\n")]
+    pairs = [(record["step"], record[key]) for record in records if key in record]
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def steps(run):
+    return sorted(int(p.name) for p in Path(run).glob("checkpoints/*") if p.name.isdecimal())
+
+
+def checkpoint(run, step=None):
+    """Every array, read by Orbax alone."""
+    from orbax.checkpoint import v1 as ocp
+
+    path = Path(run) / "checkpoints" / str(step or steps(run)[-1])
+    shapes = ocp.checkpointables_metadata(path).metadata["arrays"]
+    wanted = {name: np.zeros(x.shape, x.dtype) for name, x in shapes.items()}
+    return ocp.load_checkpointables(path, {"arrays": wanted})["arrays"]
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if first[name].tobytes() != second[name].tobytes()] == []

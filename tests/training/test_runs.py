@@ -1,0 +1,149 @@
+"""Whole runs, through the command."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from bilm_jax.config import loading
+from tests import reference, tiny
+
+
+def snapshot(run):
+    files = (p for p in run.rglob("*") if p.is_file() and p.name != "status.json")
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+
+
+def test_a_run_logs_evaluates_and_keeps_its_last_checkpoints(trained, bilm):
+    records = [json.loads(line) for line in (trained / "metrics.jsonl").read_text().splitlines()]
+    assert {"step", "tokens", "loss", "grad_norm", "tokens_per_s", "elapsed_s"} <= records[0].keys()
+    assert tiny.metrics(trained, "tokens") == {step: 40 * step for step in range(1, 21)}
+    assert tiny.steps(trained) == [10, 15, 20]
+    perplexities = tiny.metrics(trained, "heldout_perplexity")
+    assert list(perplexities) == [10, 20]
+    for step, expected in perplexities.items():
+        result = bilm("eval", trained, reference.HELDOUT, "--step", step, "--json").json
+        assert result["perplexity"] == pytest.approx(expected, rel=1e-5)
+    (events,) = (trained / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"grad_norm") == 20
+
+
+def test_stopping_and_resuming_gives_the_same_bits(trained, corpus, bilm, tmp_path):
+    for steps in (3, 13, 20):  # an epoch has 12 steps
+        result = bilm(*tiny.train_arguments(corpus, tmp_path, f"train.steps={steps}"))
+        assert result.code == 0
+    assert "Resuming from step 13" in result.err
+    assert "loss" in result.err and "tokens/s" in result.err and "left" in result.err
+    tiny.assert_same_bits(tiny.checkpoint(tmp_path), tiny.checkpoint(trained))
+    assert tiny.metrics(tmp_path) == tiny.metrics(trained)
+
+
+def test_steps_logged_after_the_last_checkpoint_stand_once(trained, corpus, bilm, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/20")
+    with open(run / "metrics.jsonl", "a") as file:
+        file.write('{"step": 21, "lo')
+    assert bilm(*tiny.train_arguments(corpus, run)).code == 0
+    for key in ("loss", "heldout_perplexity"):
+        assert tiny.metrics(run, key) == tiny.metrics(trained, key)
+
+
+def test_a_finished_run_is_left_as_it_is(trained, corpus, bilm, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    before, result = snapshot(run), bilm(*tiny.train_arguments(corpus, run))
+    assert result.code == 0 and "Nothing to do" in result.err
+    assert snapshot(run) == before
+
+
+def test_a_run_resumes_from_its_own_config_when_the_preset_changes(
+    corpus, bilm, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loading, "bundled", lambda folder: tmp_path)
+    preset, run = tmp_path / "own.yaml", tmp_path / "run"
+    preset.write_text(tiny.CONFIG.read_text())
+    assert bilm(*tiny.train_arguments(corpus, run, "train.steps=2", config="own")).code == 0
+    preset.write_text(tiny.CONFIG.read_text().replace("cells: 16", "cells: 32"))
+    assert bilm(*tiny.train_arguments(corpus, run, "train.steps=4", config="own")).code == 0
+    assert tiny.checkpoint(run, 4)["state.lstm0.cell"].shape == (2, 8, 16)
+
+
+@pytest.mark.parametrize(
+    "setting, reason",
+    [
+        ("train.target_perplexity=1000", "target perplexity"),
+        ("train.max_minutes=0.001", "time limit"),
+    ],
+)
+def test_a_run_stops_early_when_asked(corpus, bilm, tmp_path, setting, reason):
+    arguments = tiny.train_arguments(corpus, tmp_path, "train.steps=100000", setting)
+    assert reason in bilm(*arguments).err
+    last = tiny.steps(tmp_path)[-1]
+    assert last < 1000 and last in tiny.metrics(tmp_path, "heldout_perplexity")
+    assert "Nothing to do" in bilm(*arguments).err
+
+
+def test_the_best_checkpoint_outlives_newer_ones(trained, corpus, bilm, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    with open(run / "metrics.jsonl", "a") as file:
+        file.write('{"step": 15, "heldout_perplexity": 1.5}\n')
+    bilm(*tiny.train_arguments(corpus, run, "train.steps=30", "checkpoint.keep=1"))
+    assert tiny.steps(run) == [15, 30]
+    assert bilm("eval", run, reference.HELDOUT, "--step", "best", "--json").json["step"] == 15
+    bilm("eval", run, reference.HELDOUT, "--step", 20).refuses("step 20", "15, 30")
+
+
+def test_checkpoints_by_the_clock_and_no_evaluation(corpus, bilm, tmp_path):
+    settings = "checkpoint={every_steps: 0, every_minutes: 0.00001, keep: 9}", "eval.every_steps=0"
+    bilm(*tiny.train_arguments(corpus, tmp_path, "train.steps=8", *settings))
+    assert len(tiny.steps(tmp_path)) > 2
+    assert tiny.metrics(tmp_path, "heldout_perplexity") == {}
+
+
+def test_a_diverging_run_stops_with_its_last_good_checkpoint(corpus, bilm, tmp_path):
+    settings = (
+        "optimizer.learning_rate=1e30",
+        "checkpoint.every_steps=1",
+        "train.max_skipped_steps=3",
+    )
+    result = bilm(*tiny.train_arguments(corpus, tmp_path, *settings))
+    assert result.code == 3 and "diverged" in result.err
+    assert tiny.steps(tmp_path) == [1]
+    assert all(np.isfinite(x).all() for x in tiny.checkpoint(tmp_path).values())
+    assert list(tiny.metrics(tmp_path, "skipped_steps").values())[:4] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "setting, phrases",
+    [
+        ("softmax.negatives=102", ["softmax.negatives is 102", "101 words"]),
+        ("train.global_batch=6", ["train.global_batch is 6", "4 devices"]),
+        ("train.unroll=500", ["fewer than one batch"]),
+        ("train.step=5", ["Did you mean 'train.steps'"]),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(corpus, bilm, tmp_path, setting, phrases):
+    bilm(*tiny.train_arguments(corpus, tmp_path / "run", setting)).refuses(*phrases)
+    assert not (tmp_path / "run").exists()
+
+
+def test_wrong_folders_are_refused(corpus, bilm, tmp_path):
+    bilm(*tiny.train_arguments(tmp_path / "absent", tmp_path / "run")).refuses("absent", "prepare")
+    bilm(*tiny.train_arguments(reference.HELDOUT, tmp_path / "run")).refuses(
+        "not a prepared corpus"
+    )
+    bilm(*tiny.train_arguments(corpus, "s3://bucket/run")).refuses("s3://", "gs://")
+    (tmp_path / "thesis.txt").write_text("mine")
+    bilm(*tiny.train_arguments(corpus, tmp_path)).refuses("is not a run")
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_resuming_as_a_different_run_is_refused(trained, corpus, bilm, tmp_path):
+    before = snapshot(trained)
+    for key in ("model.lstm.cells", "train.global_batch", "seed"):
+        bilm(*tiny.train_arguments(corpus, trained, f"{key}=4")).refuses(
+            f"{key} is 4", "--init-from"
+        )
+    other = tiny.make_corpus(tmp_path, max_size=90)
+    bilm(*tiny.train_arguments(other, trained)).refuses("the corpus is", "--init-from")
+    assert snapshot(trained) == before

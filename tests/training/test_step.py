@@ -1,0 +1,144 @@
+"""What the recorded numbers leave out, against the plain model."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bilm_jax.config.loading import load_config
+from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
+from bilm_jax.model.bilm import row_dropout
+from bilm_jax.model.distinct import Group
+from bilm_jax.text.characters import Spellings
+from bilm_jax.training.batches import BatchShape
+from bilm_jax.training.state import run_key
+from tests import oracle, tiny
+from tests.stepping import Stepper
+
+WORDS, STEP = 203, 7
+SMALL_GROUPS = (Group(8, 14), Group(8, 7))
+
+
+def random_arrays(stepper, random):
+    shapes = stepper.layout.stored_shapes()
+    return {
+        name: random.normal(0, 0.4, x.shape).astype(np.float32)
+        for name, x in shapes.items()
+        if not name.startswith("accumulators")
+    }
+
+
+def random_words(random, count, shortest, longest):
+    sizes = random.integers(shortest, longest + 1, count)
+    return Spellings.of(["".join(map(chr, random.integers(97, 123, size))) for size in sizes])
+
+
+def plain_step(config, arrays, ids, targets, draw):
+    """The losses and gradient norm, and the weights after the update."""
+    weights = {k.removeprefix("weights."): x for k, x in arrays.items() if k.startswith("weights")}
+    rows, layers, block_rows = ids.shape[2], config.model.lstm.layers, config.softmax.block_rows
+    key = jax.random.fold_in(run_key(config.seed, "dropout"), STEP)
+    dropout = row_dropout(0.1, jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(rows)))
+    ones = jnp.ones((*targets.shape, config.model.lstm.dim))
+
+    def objective(w):
+        losses = []
+        for d in (0, 1):
+            states = [
+                (arrays[f"state.lstm{i}.cell"][d], arrays[f"state.lstm{i}.hidden"][d])
+                for i in range(layers)
+            ]
+            masks = [dropout(ones, site)[d] for site in range(layers + 1)]
+            hidden, _ = oracle.read(w, config.model, d, ids[d], states, masks)
+            total = 0
+            for first in range(0, rows, block_rows):
+                own, (negatives, tries) = (
+                    slice(first, first + block_rows),
+                    draw(first // block_rows, d),
+                )
+                true = targets[d][:, own]
+                expected = [log_expected_count(x, tries, WORDS) for x in (true, negatives)]
+                total += oracle.sampled_losses(w, hidden[:, own], true, negatives, expected).sum()
+            losses.append(total / targets[d].size)
+        return config.train.unroll * sum(losses) / 2, jnp.stack(losses)
+
+    gradients, losses = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(weights))
+    norm = np.sqrt(sum((g**2).sum() for g in gradients.values()))
+    clipped = {name: g * min(1, 10 / norm) for name, g in gradients.items()}
+    return losses, norm, {n: weights[n] - 0.2 * g / np.sqrt(1 + g**2) for n, g in clipped.items()}
+
+
+@pytest.mark.parametrize(
+    "devices, word_sizes, settings",
+    [
+        pytest.param(4, (1, 12), [], id="blocks that straddle devices"),
+        pytest.param(1, (44, 52), [], id="all-distinct words of full length spill"),
+        pytest.param(
+            2,
+            (1, 9),
+            [
+                "model.encoder={activation: tanh, max_characters: 7, filters: [[2, 3], [7, 5]]}",
+                "model.lstm={layers: 3, cells: 8, cell_clip: null, residual: false}",
+            ],
+            id="tanh, short words, three layers and no projections",
+        ),
+    ],
+)
+def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settings):
+    config = load_config(str(tiny.CONFIG), ["model.lstm.projection_clip=0.8", *settings])
+    random = np.random.default_rng(devices)
+    stepper = Stepper(BatchShape(config, WORDS, devices, SMALL_GROUPS[bool(settings) :], 0))
+    arrays = random_arrays(stepper, random)
+    stepper.start(arrays)
+    spellings, inputs = random_words(random, 80, *word_sizes), np.arange(80).reshape(2, 5, 8)
+    targets = random.integers(0, WORDS, inputs.shape, np.int32)
+    draw = partial(draw_negatives, WORDS, 12, 0, STEP)
+
+    result = stepper.take(stepper.batch(STEP, spellings, inputs, targets, draw))
+
+    ids = spellings.character_ids(inputs.ravel(), config.model.encoder.max_characters)
+    losses, norm, weights = plain_step(config, arrays, ids.reshape(2, 5, 8, -1), targets, draw)
+    np.testing.assert_allclose(result.losses, losses, atol=1e-5)
+    np.testing.assert_allclose(result.grad_norm, norm, rtol=1e-5)
+    after = stepper.arrays
+    for name, expected in weights.items():
+        np.testing.assert_allclose(after[f"weights.{name}"], expected, atol=1e-5, err_msg=name)
+
+
+def simple_case(devices, words):
+    random = np.random.default_rng(0)
+    stepper = Stepper(BatchShape(load_config(str(tiny.CONFIG)), words, devices, SMALL_GROUPS, 0))
+    inputs = random.integers(0, 10, (2, 5, 8), np.int32)
+    draw = partial(draw_negatives, words, 12, 0, 0)
+    batch = stepper.batch(0, random_words(random, 10, 1, 4), inputs, inputs, draw)
+    return stepper, random_arrays(stepper, random), batch
+
+
+def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state():
+    stepper, arrays, batch = simple_case(2, WORDS)
+    arrays["state.lstm0.hidden"][0, 7] = np.nan  # one row of one device
+    stepper.start(arrays)
+    before = stepper.arrays
+    assert not np.isfinite(stepper.take(batch).grad_norm)
+    after = stepper.arrays
+    tiny.assert_same_bits(
+        *({k: x for k, x in a.items() if k[:5] != "state"} for a in (before, after))
+    )
+    assert np.isfinite(stepper.take(batch).grad_norm)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_step_makes_nothing_the_size_of_the_table(devices):
+    words = 1_000_003
+    config = load_config(str(tiny.CONFIG), ["model.lstm={dim: 32, cells: 40}"])
+    stepper = Stepper(
+        replace(simple_case(devices, WORDS)[0].shape, config=config, vocabulary=words)
+    )
+    batch = simple_case(devices, WORDS)[2]
+    compiled = stepper.step.lower(stepper.layout.abstract, batch, stepper.requests).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < words * 32 * 4 / devices / 4
+    assert not re.search(rf"\[{stepper.layout.table.rows},32\]\S* copy\(", compiled.as_text())
