@@ -7,15 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bilm_jax.downstream.elmo import Elmo
     from bilm_jax.errors import BilmError
     from bilm_jax.inference.model import Model, load
+    from bilm_jax.model.scalar_mix import ScalarMix
+    from bilm_jax.text.sentence_lists import batch_to_ids
 
 __version__ = "0.1.0"
-__all__ = ["BilmError", "Model", "load"]
+__all__ = ["BilmError", "Elmo", "Model", "ScalarMix", "batch_to_ids", "load"]
 
 _HOMES = {
     "BilmError": "bilm_jax.errors",
     "Model": "bilm_jax.inference.model",
+    "Elmo": "bilm_jax.downstream.elmo",
+    "ScalarMix": "bilm_jax.model.scalar_mix",
+    "batch_to_ids": "bilm_jax.text.sentence_lists",
     "load": "bilm_jax.inference.model",
 }
 

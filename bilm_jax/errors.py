@@ -22,6 +22,15 @@ class DamagedError(BilmError):
     """Something stored is no longer what was written."""
 
 
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    try:
+        allowed = value in choices
+    except TypeError:  # NumPy could not read it as a type
+        allowed = False
+    if not allowed:
+        raise BilmError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")
+
+
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MISTAKES = (
     errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT,

@@ -6,7 +6,7 @@ model:
     highways: 1
   lstm: {cells: 192, dim: 64}
 softmax: {negatives: 256}
-train: {steps: 1500, global_batch: 32, dropout: 0.0, max_minutes: 1.5}
+train: {steps: 900, global_batch: 32, dropout: 0.0, state_resets: 0.05, max_minutes: 1.5}
 log: {every_steps: 50}
 eval: {every_steps: 300}
 checkpoint: {every_steps: 300}

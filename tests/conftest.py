@@ -1,11 +1,13 @@
+import contextlib
 import json
 import os
 import tempfile
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
-# Before JAX is imported: no accelerator or cloud is looked for, and there are devices to shard over.
+# Before JAX is imported: look for no accelerator or cloud, and have devices to shard over.
 os.environ.update(
     JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
 )
@@ -15,6 +17,7 @@ if "BILM_TEST_CACHE" not in os.environ:  # pytest-xdist's workers inherit it
 os.environ["BILM_CACHE"] = os.environ["BILM_TEST_CACHE"]
 
 from tests import reference, tiny
+from tests.file_server import FileServer
 
 
 @dataclass
@@ -70,3 +73,22 @@ def reference_export(tmp_path_factory):
     out = tmp_path_factory.mktemp("reference") / "export"
     export(reference.trained_model(), out, "native")
     return out
+
+
+@pytest.fixture(autouse=True)
+def no_process_outlives_its_test():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    for process in set(psutil.Process().children(recursive=True)) - before:
+        with contextlib.suppress(psutil.Error):
+            if "resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `server.folder` on loopback, into an empty download cache."""
+    monkeypatch.setenv("BILM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with FileServer(tmp_path / "served") as running:
+        yield running

@@ -15,14 +15,23 @@ TEXT_HELP = "a file, folder, glob, - for standard input, tfds:NAME[/SPLIT] or be
 def add_command(
     commands: Any, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
 ) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    # With abbreviations, a new flag could break a script that abbreviates an old one.
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
     parser.set_defaults(run=run)
     return parser
 
 
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    if natural(text) == 0:
+        raise argparse.ArgumentTypeError("it must be above 0")
     return int(text)
 
 

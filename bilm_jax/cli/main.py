@@ -12,7 +12,7 @@ from types import FrameType
 from tqdm import tqdm
 
 from bilm_jax import __version__
-from bilm_jax.cli import demo, prepare, train, use
+from bilm_jax.cli import demo, launch, prepare, train, use
 from bilm_jax.errors import BilmError, Exit, explain
 
 log = logging.getLogger("bilm_jax")
@@ -32,10 +32,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, prepare, train, use):
+    for module in (demo, prepare, train, use, launch):
         module.add_commands(commands)
-    for command in commands.choices.values():
-        command.allow_abbrev = False  # or a new flag could break a script that abbreviates
     return parser
 
 

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from dataclasses import fields
 from typing import Any
 
 from bilm_jax.cli import arguments as shared
+from bilm_jax.text.reader import ReadOptions
 
 
 def add_commands(commands: Any) -> None:
@@ -17,24 +19,21 @@ def add_commands(commands: Any) -> None:
     add("--vocab", metavar="FILE", help="use these words, with or without counts")
     add("--max-vocab", type=shared.positive, metavar="N", help="with markers (default: 800000)")
     add("--min-count", type=shared.positive, metavar="N", help="leave out rarer words")
-    add("--tokenizer", choices=["whitespace", "words"], default="whitespace")
-    add("--keep-lines", action="store_true", help="with words: a line is one sentence already")
+    add("--tokenizer", choices=["whitespace", "words", "sentencepiece"], default="whitespace")
+    add("--sentencepiece-model", metavar="FILE", help="use this one, where one would be trained")
+    add("--split-sentences", action=argparse.BooleanOptionalAction,
+        help="cut lines into sentences (default: only with --tokenizer words)")  # fmt: skip
     add("--nfc", action="store_true", help="compose accents (Unicode NFC)")
     shared.add_reading(parser)
     shared.add_json(parser)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from bilm_jax.corpus.prepare import VocabularyRule, prepare
-    from bilm_jax.corpus.ranking import WordList
-    from bilm_jax.text.tokenizers import Tokenizer
+    from bilm_jax.corpus.request import PrepareRequest, prepare_request
 
-    text, heldout = (shared.sources(x, arguments) for x in (arguments.text, arguments.heldout))
-    given = WordList.read(arguments.vocab, arguments.encoding) if arguments.vocab else None
-    split = arguments.tokenizer == "words" and not arguments.keep_lines
-    tokenizer = Tokenizer(arguments.tokenizer, arguments.nfc, split)
-    rule = VocabularyRule(given, arguments.max_vocab, arguments.min_count)
-    report = prepare(text, heldout, arguments.out, tokenizer, rule)
+    given = {f.name: vars(arguments)[f.name] for f in fields(PrepareRequest) if f.name != "reading"}
+    reading = ReadOptions(arguments.encoding, arguments.text_field)
+    report = prepare_request(PrepareRequest(**given, reading=reading))
     print(json.dumps(report) if arguments.json else describe(report))
 
 

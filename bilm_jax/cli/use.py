@@ -33,7 +33,8 @@ def add_commands(commands: Any) -> None:
     parser = shared.add_command(commands, "export", _export, "write a model's frozen weights")
     shared.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--format", choices=["native", "hdf5"], default="native")
+    parser.add_argument("--format", choices=["native", "hdf5", "onnx"], default="native")
+    parser.add_argument("--state", choices=["warm", "zero"], default="warm", help="built into ONNX")
     parser.add_argument("--no-softmax", action="store_true",
                         help="leave out the softmax and its vocabulary")  # fmt: skip
 
@@ -64,10 +65,18 @@ def _engine(arguments: argparse.Namespace) -> "Engine":
 
 def _eval(arguments: argparse.Namespace) -> None:
     sources = shared.sources(arguments.text, arguments)
-    from bilm_jax.inference.evaluation import evaluate
+    from bilm_jax.inference.evaluation import evaluate, evaluate_benchmark
 
-    result = evaluate(_engine(arguments), sources, arguments.state, arguments.streams)
-    print(json.dumps(result) if arguments.json else _describe(result))
+    if len(arguments.text) == 1 and arguments.text[0].startswith("benchmark:"):
+        result = evaluate_benchmark(_engine(arguments), sources, arguments.state, arguments.streams)
+        text = (
+            f"Held-out shard 00000, the standard test set:\n{_describe(result)}\n"
+            f"All 50 held-out shards:\n{_describe(result['all_heldout_shards'])}"
+        )
+    else:
+        result = evaluate(_engine(arguments), sources, arguments.state, arguments.streams)
+        text = _describe(result)
+    print(json.dumps(result) if arguments.json else text)
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -104,5 +113,5 @@ def _export(arguments: argparse.Namespace) -> None:
     from bilm_jax.storage.models import open_model
 
     model = open_model(arguments.model, arguments.step)
-    export(model, arguments.out, arguments.format, softmax=not arguments.no_softmax)
-    print(f"Wrote {arguments.out}, read it back and found it equal to {model.name}")
+    export(model, arguments.out, arguments.format, not arguments.no_softmax, arguments.state)
+    print(f"Wrote {arguments.out}, read it back and checked it against {model.name}")

@@ -58,11 +58,11 @@ def override(base: Config, settings: Settings, origin: str) -> Config:
         raise BilmError(f"{origin}: " + "; ".join(map(_describe, error.errors()))) from None
 
 
-def frozen_differences(stored: Config, wanted: Config) -> list[str]:
+def frozen_differences(stored: Config, wanted: Config, owner: str) -> list[str]:
     """The differences that would make `wanted` a different run from `stored`."""
     old, new = settings_of(stored), settings_of(wanted)
     return [
-        f"{key} is {new[key]}, but the run has {old[key]}"
+        f"{key} is {new[key]}, but {owner} has {old[key]}"
         for key in old
         if old[key] != new[key] and not key.startswith(_FREE_ON_RESUME)
     ]

@@ -75,10 +75,12 @@ class TrainConfig(Section):
     global_batch: Count = 384
     unroll: Count = 20
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    state_resets: Annotated[float, Field(ge=0, le=1)] = 0.0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     target_perplexity: Positive | None = None
     max_minutes: Positive | None = None
     max_skipped_steps: Count = 10
+    softmax_only_steps: Natural | None = None
 
     @property
     def tokens_per_step(self) -> int:
@@ -117,6 +119,7 @@ class ClusterConfig(Section):
 
 class Config(Section):
     seed: Natural = 0
+    inherit_model: bool = False
     model: ModelConfig = ModelConfig()
     softmax: SoftmaxConfig = SoftmaxConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -21,11 +21,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WordList:
-    """A vocabulary that the user brought."""
+    """A vocabulary that is given, not counted from the text."""
 
     name: str
     words: list[str]
-    belongs_to_model: bool
+    belongs_to_model: bool = False
+    by_user: bool = True
 
     @classmethod
     def read(cls, name: str, encoding: str) -> Self:
@@ -61,7 +62,7 @@ def mend_order(given: WordList, ids: np.ndarray, counts: np.ndarray) -> np.ndarr
     mended = np.concatenate(
         [np.arange(len(MARKERS)), words[np.argsort(-counts[words], kind="stable")]]
     )
-    if not np.array_equal(mended, ids):
+    if given.by_user and not np.array_equal(mended, ids):
         log.warning(
             f"{given.name} was not sorted by frequency in this text, which the sampled softmax "
             "assumes. The corpus has it sorted, with the markers first."

@@ -40,7 +40,7 @@ class Rows:
         both = [s.result().read(positions, bool(d)) for d, s in enumerate(self._epochs[epoch])]
         return np.stack([p.inputs.T for p in both]), np.stack([p.targets.T for p in both])
 
-    def sample(self, count: int, rows: int) -> list[Ids]:
+    def sample(self, rows: int, count: int = 32) -> list[Ids]:
         """Inputs like those of `rows` rows of a step, the same at any step and on any host."""
         text, random = self._sentences, generator(self._seed, Purpose.SAMPLE)
         size, samples = 2 * rows * self._unroll, []

@@ -1,5 +1,6 @@
 """The perplexity of a model on text files."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +16,11 @@ from bilm_jax.errors import BilmError
 from bilm_jax.inference.model import Engine
 from bilm_jax.inference.network import StatePolicy
 from bilm_jax.inference.scoring import DEFAULT_STREAMS, perplexities, total_losses
+from bilm_jax.text.benchmark import read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
 from bilm_jax.text.sources import Source, names, read_all
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -62,3 +66,17 @@ def evaluate(
         "model": engine.source.name,
         "step": engine.source.history.get("step"),
     }
+
+
+def evaluate_benchmark(
+    engine: Engine, shards: Sequence[Source], state: StatePolicy, streams: int
+) -> dict[str, Any]:
+    """The figures for the standard test shard, with those for all held-out shards inside."""
+    recipe, words = read_recipe(), len(engine.softmax[0])
+    if words != recipe["vocabulary"]:
+        log.warning(
+            f"This model has {words:,} words, not the benchmark's {recipe['vocabulary']:,}, so its "
+            "perplexity cannot be compared with published ones."
+        )
+    standard = evaluate(engine, [shards[recipe["test_shard"]]], state, streams)
+    return standard | {"all_heldout_shards": evaluate(engine, shards, state, streams)}

@@ -3,31 +3,45 @@
 import json
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from bilm_jax.errors import BilmError
+from bilm_jax.inference.model import Engine, Model, Start
 from bilm_jax.locations import PathLike, new_folder
 from bilm_jax.storage import hdf5, native
 from bilm_jax.storage.stored_model import Arrays, StoredModel
+from bilm_jax.text.sentence_lists import batch_to_ids
 
-Format = Literal["native", "hdf5"]
+Format = Literal["native", "hdf5", "onnx"]
 
 
-def export(model: StoredModel, out: PathLike, kind: Format, softmax: bool = True) -> None:
+_LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "model.onnx"}
+_ONNX_TOLERANCE = 1e-4
+
+
+def export(
+    model: StoredModel, out: PathLike, kind: Format, softmax: bool = True, state: Start = "warm"
+) -> None:
+    """`softmax` applies to the native format, and `state` to ONNX."""
     keep = softmax and kind == "native" and model.read_softmax
     model = replace(model, read_softmax=cache(keep) if keep else None)
-    with new_folder(out, native.MANIFEST if kind == "native" else hdf5.OPTIONS_FILE) as folder:
-        (folder / "README.md").write_text(model_card(model, kind), "utf-8")
+    with new_folder(out, _LAST_FILES[kind]) as folder:
         if kind == "native":
             native.write_native(model, folder)
             _compare(model, native.read_native(folder))
-        else:
+        elif kind == "hdf5":
             hdf5.write_hdf5(model, folder)
             _compare(model, hdf5.read_hdf5(folder / hdf5.WEIGHTS_FILE, folder / hdf5.OPTIONS_FILE))
+        else:
+            _export_onnx(model, folder, state)
+        label = f"onnx, from the {state} state" if kind == "onnx" else kind
+        (folder / "README.md").write_text(model_card(model, label), "utf-8")
 
 
-def model_card(model: StoredModel, kind: Format) -> str:
+def model_card(model: StoredModel, kind: str) -> str:
     lstm, history = model.config.lstm, model.history
     facts = {
         "Format": kind,
@@ -55,6 +69,25 @@ def model_card(model: StoredModel, kind: Format) -> str:
         + "".join(f"- **{name}:** {value}\n" for name, value in facts.items())
         + f"\n## Config\n\n```json\n{{\n{sections}\n}}\n```\n"
     )
+
+
+def _export_onnx(model: StoredModel, folder: Path, state: Start) -> None:
+    try:
+        import onnxruntime
+
+        from bilm_jax.storage.onnx import MODEL_FILE, write_onnx
+    except ImportError as error:
+        raise BilmError(f"Exporting to ONNX needs the `onnx` extra: {error}") from None
+    engine = Engine(model)
+    write_onnx(model.config, model.weights, engine.network.start_state(state), folder)
+    model.tokenizer.save(folder)
+    sentences = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
+    ids = batch_to_ids(sentences, model.config.encoder.max_characters)
+    session = onnxruntime.InferenceSession(folder / MODEL_FILE, providers=["CPUExecutionProvider"])
+    (theirs,) = session.run(["embeddings"], {"character_ids": ids})
+    for padded, ours in zip(theirs, Model(engine).embed(sentences, state), strict=True):
+        if not np.allclose(padded[:, : ours.shape[1]], ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
+            raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
 
 
 def _compare(source: StoredModel, copy: StoredModel) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from bilm_jax.cluster.mesh import compute_for, make_mesh
 from bilm_jax.cluster.table import TableLayout
 from bilm_jax.corpus.sentences import Sentences
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.inference.head import Head
 from bilm_jax.inference.lanes import Lanes
 from bilm_jax.inference.network import Network
@@ -114,9 +114,9 @@ class Model:
         pool: Pool | None = None,
     ) -> Iterator[np.ndarray]:
         """`embed`, one sentence's result at a time, in order and in bounded memory."""
-        _require("state", state, ("warm", "zero"))
-        _require("pool", pool, (None, "words", "mean", "max"))
-        _require("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
+        require_choice("state", state, ("warm", "zero"))
+        require_choice("pool", pool, (None, "words", "mean", "max"))
+        require_choice("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
         chosen, blocks = self._chosen(layers), _blocks(checked_sentences(sentences))
         return (
             self._pooled(vectors, tokens, pool).astype(dtype)
@@ -132,7 +132,7 @@ class Model:
         Entry i scores token i, and the last entry scores the closing marker. A token outside the
         vocabulary is scored as `<UNK>`. An empty sentence has no entries.
         """
-        _require("state", state, ("warm", "zero"))
+        require_choice("state", state, ("warm", "zero"))
         engine, (_, head) = self._engine, self._engine.softmax
 
         def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
@@ -192,12 +192,3 @@ def _blocks(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
             block, size = [], 0
     if block:
         yield block
-
-
-def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
-    try:
-        allowed = value in choices
-    except TypeError:  # NumPy could not read it as a type
-        allowed = False
-    if not allowed:
-        raise BilmError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")

@@ -4,6 +4,7 @@ The input product is one product before the scan, and each weight gradient is on
 it. Autodiff would instead add to every weight's gradient at every position.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from jaxtyping import Array, Bool, Float
 from bilm_jax.config.schema import LSTMConfig
 from bilm_jax.model.cell import LSTMState, clip, update_cell
 from bilm_jax.model.compute import Compute
+
+TIME_LOOP = "time_loop"
+"""The name by which these loops are found in compiled programs and profiles."""
 
 Sequence = Float[Array, "direction time rows dim"]
 
@@ -76,6 +80,11 @@ def _put(buffer: Any, t: Array, value: Array) -> Any:
     return lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), t, 1)
 
 
+def _over_time(length: Any, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    with jax.named_scope(TIME_LOOP):
+        return lax.fori_loop(0, length, step, start)  # a scan, when the length is known
+
+
 def _scan(
     config: LSTMConfig,
     compute: Compute,
@@ -106,7 +115,7 @@ def _scan(
     tape = _Tape(state, jnp.zeros_like(x), None, None)
     if record:
         tape = tape._replace(gates=from_input, cells=jnp.zeros((*x.shape[:3], config.cells)))
-    return lax.fori_loop(0, x.shape[1] if restarts is None else restarts.length, step, tape)
+    return _over_time(x.shape[1] if restarts is None else restarts.length, step, tape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -150,7 +159,7 @@ def _backward(
         return d_state, _put(gates, t, d_gates), d_outputs, _put(unprojected, t, output)
 
     blank = jnp.zeros(tape.cells.shape, compute.dtype)
-    carry = lax.fori_loop(0, time, step, (d_state, tape.gates, d_outputs, blank))
+    carry = _over_time(time, step, (d_state, tape.gates, d_outputs, blank))
     d_state, d_gates, d_projected, unprojected = carry[0], *map(_flat, carry[1:])
     previous = jnp.concatenate([first_hidden[:, None], tape.outputs[:, :-1]], axis=1)
     d_kernels = Kernels(

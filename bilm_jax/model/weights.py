@@ -25,10 +25,6 @@ def stored(arrays: Mapping[str, Any]) -> WeightSource:
     return lambda name, shape, init: arrays[name]
 
 
-def abstract(name: str, shape: Shape, initializer: Initializer) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, "float32")
-
-
 def named_arrays(module: nnx.Module) -> dict[str, Any]:
     """The inverse of `stored`. It also names gradients and optimiser state of the same shape."""
     nodes = (node for _, node in nnx.iter_graph(module))

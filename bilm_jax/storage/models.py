@@ -1,59 +1,92 @@
-"""From whatever a MODEL argument names to a `StoredModel`."""
+"""From whatever a MODEL argument names to a `StoredModel`. Only a run needs JAX."""
 
-from collections.abc import Mapping
+import os
+import re
 from pathlib import Path
 
-import jax
-
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import PathLike, locate
-from bilm_jax.model.weights import Shape
-from bilm_jax.storage import hdf5, native
-from bilm_jax.storage.run import Run, perplexities
-from bilm_jax.storage.stored_model import Arrays, StoredModel, dense_shapes, softmax_shapes
-from bilm_jax.text.vocabulary import Vocabulary
+from bilm_jax.locations import PathLike, is_remote, locate
+from bilm_jax.storage import bilm_tf_checkpoint, fetching, hdf5, native
+from bilm_jax.storage.run import Run
+from bilm_jax.storage.stored_model import StoredModel
 
 
 def open_model(model: PathLike, step: int | str | None = None) -> StoredModel:
-    path = locate(model)
-    if path.parent.name == "checkpoints" and step is None and Run(path.parent.parent).exists():
-        path, step = path.parent.parent, path.name
-    if Run(path).exists():
-        return _open_run(Run(path), step)
+    if not _is_url(model):
+        path = locate(model)
+        if path.parent.name == "checkpoints" and step is None and Run(path.parent.parent).exists():
+            path, step = path.parent.parent, path.name
+        if Run(path).exists():
+            from bilm_jax.storage.run_model import read_run
+
+            return read_run(Run(path), step)
     if step is not None:
         raise BilmError(f"{model} is not a run, so it has no steps to choose from.")
-    if not path.exists():
-        raise BilmError(f"{model}: no such model.")
-    if (path / native.MANIFEST).exists():
-        return native.read_native(Path(path))
-    return hdf5.read_hdf5(Path(path / hdf5.WEIGHTS_FILE), Path(path / hdf5.OPTIONS_FILE))
+    return open_export(model)
 
 
-def _open_run(run: Run, wanted: int | str | None) -> StoredModel:
-    from bilm_jax.storage.checkpoints import Checkpoints  # Orbax takes seconds to import
+def open_export(model: PathLike) -> StoredModel:
+    """Any model but a run. A file or folder of that name comes before a published model."""
+    name, published = os.fspath(model), fetching.published_models()
+    if name in published and not os.path.exists(name):
+        name = f"{published[name]}_weights.hdf5"
+    if _is_url(name):
+        return _open_file(*fetching.fetch_url(name))
+    if not (location := locate(name)).exists():
+        raise BilmError(
+            f"{name}: no such model. Name a run, an export, a folder, file or URL of ELMo "
+            f"weights, or one of: {', '.join(published)}."
+        )
+    path = fetching.fetch_remote(location) if is_remote(location) else Path(location)
+    return _open_folder(path, name) if path.is_dir() else _open_file(path, _options_beside(path))
 
-    record, step, checkpoints = run.read(), run.choose_step(wanted), Checkpoints(run)
-    config, facts = record.config.model, checkpoints.facts(step)
-    table = softmax_shapes(config, record.corpus["report"]["vocabulary"])
 
-    def read(kind: str, shapes: Mapping[str, Shape]) -> Arrays:
-        wanted = {f"{kind}.{n}": jax.ShapeDtypeStruct(s, "float32") for n, s in shapes.items()}
-        arrays = checkpoints.read(step, wanted)
-        checkpoints.verify(step, arrays, facts)
-        return {name.removeprefix(f"{kind}."): x for name, x in arrays.items()}
+def _is_url(model: PathLike) -> bool:
+    return re.match(r"https?://", os.fspath(model)) is not None
 
-    history = {
-        "config": record.config.model_dump(mode="json"),
-        "corpus": record.corpus,
-        "step": step,
-        "heldout_perplexity": perplexities(run.read_metrics()).get(step),
-    }
-    return StoredModel(
-        name=str(checkpoints.path(step)),
-        config=config,
-        weights=read("weights", dense_shapes(config)),
-        tokenizer=run.tokenizer(),
-        history=history,
-        read_softmax=lambda: (Vocabulary.load(run.path), read("weights", table)),
-        read_accumulators=lambda: read("accumulators", dense_shapes(config) | table),
-    )
+
+def _open_file(path: Path, options: Path | None) -> StoredModel:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    if is_zip:
+        return _open_folder(fetching.unzip(path), str(path))
+    if path.suffix in (".json", ".safetensors", ".onnx", ".pkl", ".index"):
+        raise BilmError(f"{path} is one part of a model. Name its folder.")
+    return hdf5.read_hdf5(path, options)
+
+
+def _open_folder(folder: Path, name: str) -> StoredModel:
+    entries = [x for x in sorted(folder.iterdir()) if not x.name.startswith((".", "__MACOSX"))]
+    names, weights = {x.name for x in entries}, [x for x in entries if x.suffix in (".hdf5", ".h5")]
+    if native.MANIFEST in names:
+        return native.read_native(folder)
+    if bilm_tf_checkpoint.checkpoint_steps(folder):
+        return bilm_tf_checkpoint.read_bilm_tf(folder)
+    if len(weights) == 1:
+        return hdf5.read_hdf5(weights[0], _options_beside(weights[0]))
+    if len(entries) == 1 and entries[0].is_dir():
+        return _open_folder(entries[0], name)
+    if weights:
+        problem = f"has {len(weights)} HDF5 files. Name the one with the weights"
+    elif {"encoder.pkl", "token_embedder.pkl"} & names:
+        problem = (
+            "is a model from ELMoForManyLangs, which has another architecture and pickled "
+            "PyTorch weights. Use that project to read it"
+        )
+    elif "run.json" in names:
+        problem = "is a run, which cannot be read from here. Export it first, with `bilm export`"
+    elif "model.onnx" in names:
+        problem = "is an ONNX export, for ONNX runtimes. Use the run or a native export"
+    else:
+        problem = "holds no model: no run.json, model.json, .hdf5 file or bilm-tf checkpoint"
+    raise BilmError(f"{name} {problem}.")
+
+
+def _options_beside(weights: Path) -> Path | None:
+    """`X_options.json` for `X_weights.hdf5`, or else the folder's one options file."""
+    own = weights.with_name(f"{weights.stem.removesuffix('weights')}options.json")
+    others = list(weights.parent.glob("*options.json"))
+    candidates = [own, weights.with_name(hdf5.OPTIONS_FILE)]
+    if len(others) == 1 and len(list(weights.parent.glob("*.hdf5"))) == 1:
+        candidates += others
+    return next((path for path in candidates if path.is_file()), None)

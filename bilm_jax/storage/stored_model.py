@@ -8,12 +8,12 @@ import numpy as np
 
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.errors import BilmError
-from bilm_jax.model.bilm import BiLM
-from bilm_jax.model.weights import Shape, abstract, named_arrays
+from bilm_jax.text.characters import CHARACTERS
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import Vocabulary
 
 Arrays = dict[str, np.ndarray]
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,26 @@ class StoredModel:
 
 
 def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
-    return {name: x.shape for name, x in named_arrays(BiLM(abstract, config)).items()}
+    """The stored names and shapes. They are a format, so they do not follow the model's code."""
+    encoder, lstm, channels = config.encoder, config.lstm, config.encoder.channels
+    kernels: dict[str, Shape] = {
+        f"filter{i}": (width, encoder.character_dim, count)
+        for i, (width, count) in enumerate(encoder.filters)
+    }
+    for i in range(encoder.highways):
+        kernels[f"highway{i}.gate"] = kernels[f"highway{i}.transform"] = (channels, channels)
+    if channels != lstm.dim:
+        kernels["projection"] = (channels, lstm.dim)
+    shapes: dict[str, Shape] = {"encoder.characters": (CHARACTERS, encoder.character_dim)}
+    for name, shape in kernels.items():
+        shapes |= {f"encoder.{name}.kernel": shape, f"encoder.{name}.bias": shape[-1:]}
+    for i in range(lstm.layers):
+        for name in ("input_kernel", "recurrent_kernel"):
+            shapes[f"lstm{i}.{name}"] = (2, lstm.dim, 4 * lstm.cells)
+        shapes[f"lstm{i}.bias"] = (2, 4 * lstm.cells)
+        if lstm.projects:
+            shapes[f"lstm{i}.projection"] = (2, lstm.cells, lstm.dim)
+    return shapes
 
 
 def softmax_shapes(config: ModelConfig, words: int) -> dict[str, Shape]:

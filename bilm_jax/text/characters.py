@@ -69,3 +69,8 @@ def columns_needed(ids: Int[np.ndarray, "words chars"]) -> Int[np.ndarray, " wor
     """How far each word must be read: through its first padding, since all later windows of
     pure padding are alike."""
     return np.minimum((ids != PADDING).sum(axis=1) + 1, ids.shape[1])
+
+
+def marker_ids(max_characters: int) -> Int[np.ndarray, "direction chars"]:
+    """What each direction reads before a sentence."""
+    return Spellings.of([BOS, EOS]).character_ids(np.arange(2), max_characters)

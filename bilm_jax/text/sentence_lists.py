@@ -2,9 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from bilm_jax.errors import BilmError
+from bilm_jax.text.characters import Spellings
 
 _REMEDY = "Pass a list of token lists, such as [['the', 'cat'], ['yes']]; model.tokenize makes one."
+
+
+def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -> np.ndarray:
+    """Token lists to int64 ids of shape (batch, words, chars), as AllenNLP's function of this
+    name: character ids + 1, zeros past a sentence's end, and no sentence markers."""
+    batch = list(checked_sentences(sentences))
+    lengths, words = np.array([len(s) for s in batch], int), [w for s in batch for w in s]
+    ids = np.zeros((len(batch), lengths.max(initial=0), max_characters), np.int64)
+    real = np.arange(ids.shape[1]) < lengths[:, None]
+    ids[real] = Spellings.of(words).character_ids(np.arange(len(words)), max_characters) + 1
+    return ids
 
 
 def checked_sentences(sentences: Iterable[Sequence[str]]) -> Iterator[list[str]]:

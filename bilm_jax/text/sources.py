@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bilm_jax.errors import BilmError
 from bilm_jax.locations import PathLike, is_remote, locate
+from bilm_jax.text import benchmark
 from bilm_jax.text.reader import ReadOptions, read_records
 
 
@@ -22,15 +23,24 @@ class Source:
     repeatable: bool = True
 
 
-def find_sources(texts: Sequence[PathLike], options: ReadOptions) -> list[Source]:
+def find_sources(
+    texts: Sequence[PathLike], options: ReadOptions, benchmark_part: str = "heldout"
+) -> list[Source]:
     """Checks that everything named exists before anything is read. A file counts once."""
     sources: dict[str, Source] = {}
     for text in [os.fspath(text) for text in texts]:
         if text == "-":
             read = partial(read_records, sys.stdin.buffer, "standard input", options)
             sources[text] = Source("standard input", read, repeatable=False)
+        elif text.startswith("tfds:"):
+            from bilm_jax.text.tfds import Dataset
+
+            sources[text] = Source(text, Dataset(text, options).read)
         else:
-            for file in _files(text):
+            named = text.startswith(benchmark.PREFIX)
+            for file in (
+                benchmark.open_benchmark(text).shards(benchmark_part) if named else _files(text)
+            ):
                 sources.setdefault(os.path.abspath(file), file_source(file, options))
     return list(sources.values())
 

@@ -24,7 +24,6 @@ from bilm_jax.text.characters import Spellings, columns_needed
 from bilm_jax.training.flops import step_flops
 
 _AHEAD = 3
-_SAMPLES = 32
 
 
 class Batch(NamedTuple):
@@ -121,7 +120,7 @@ def to_devices(mesh: Mesh, parts: Sequence[Batch]) -> Batch:
 class Batches:
     def __init__(self, corpus: Corpus, rows: Rows, config: Config, mesh: Mesh) -> None:
         self._corpus, self._rows, self._mesh = corpus, rows, mesh
-        samples = rows.sample(_SAMPLES, config.train.global_batch // mesh.size)
+        samples = rows.sample(config.train.global_batch // mesh.size)
         self.shape = BatchShape.fitting(
             samples, corpus.train.spellings, config, len(corpus.vocabulary), mesh.size
         )

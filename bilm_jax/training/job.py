@@ -16,12 +16,15 @@ from bilm_jax.cluster.table import TableLayout
 from bilm_jax.cluster.watchdog import Watchdog
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.model.compute import Compute
+from bilm_jax.storage.models import open_model
 from bilm_jax.storage.ownership import Ownership, read_status
 from bilm_jax.storage.run import Run, perplexities
+from bilm_jax.storage.stored_model import StoredModel
 from bilm_jax.training.batches import Batches
+from bilm_jax.training.init_from import start_from
 from bilm_jax.training.loop import Loop, Outcome, Position
 from bilm_jax.training.reporter import Reporter
-from bilm_jax.training.request import Request, check_devices
+from bilm_jax.training.request import Request, check_devices, with_model
 from bilm_jax.training.saving import Saver
 from bilm_jax.training.signals import Signals
 from bilm_jax.training.state import StateLayout
@@ -48,8 +51,10 @@ def run_job(request: Request, signals: Signals) -> Outcome:
         with watchdog.expect("starting up"):
             _check_agreement(request)
             check_devices(request.record.config, jax.device_count())
+            request, start = processes.together(lambda: _open_start(request))
             ownership = stack.enter_context(_owning(request.run, cluster.timeout_s))
-            loop = _prepare_loop(request, ownership, watchdog, signals)
+            loop = _prepare_loop(request, start, ownership, watchdog, signals)
+            del start
         if loop.reporter:
             stack.callback(loop.reporter.close)
         outcome = loop.run()
@@ -58,8 +63,25 @@ def run_job(request: Request, signals: Signals) -> Outcome:
     return outcome
 
 
+def _open_start(request: Request) -> tuple[Request, StoredModel | None]:
+    """The `--init-from` model, which is needed only until the run has a checkpoint."""
+    if (name := request.record.init_from) is None or request.run.steps():
+        return request, None
+    model = open_model(name)
+    if model.tokenizer.pieces != request.corpus.tokenizer.pieces:
+        raise BilmError(
+            f"{name} and the corpus do not share their SentencePiece model. Prepare the corpus "
+            "with the model's tokenizer (--sentencepiece-model takes its tokenizer.model)."
+        )
+    return with_model(request, name, model.config, model.read_softmax is not None), model
+
+
 def _prepare_loop(
-    request: Request, ownership: Ownership | None, watchdog: Watchdog, signals: Signals
+    request: Request,
+    start: StoredModel | None,
+    ownership: Ownership | None,
+    watchdog: Watchdog,
+    signals: Signals,
 ) -> Loop:
     run, corpus, config = request.run, request.corpus, request.record.config
     mesh = make_mesh(jax.devices())
@@ -75,7 +97,8 @@ def _prepare_loop(
         at = Position(**{field.name: facts[field.name] for field in fields(Position)})
         log.info(f"Resuming from step {at.step}")
     else:
-        state, at = layout.fresh(), Position()
+        state = start_from(start, layout, corpus.vocabulary) if start else layout.fresh()
+        at = Position()
     batches, epoch = Batches(corpus, request.rows, config, mesh), request.rows.steps_per_epoch
     flops = batches.shape.flops
     reporter = Reporter(run, ownership, config, at.step, epoch, flops) if ownership else None

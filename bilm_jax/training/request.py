@@ -6,12 +6,14 @@ from pathlib import PurePath
 
 from bilm_jax.config.keys import frozen_differences
 from bilm_jax.config.loading import apply_assignments, load_config, preset_names
-from bilm_jax.config.schema import Config
+from bilm_jax.config.schema import Config, ModelConfig
 from bilm_jax.corpus.rows import Rows
 from bilm_jax.corpus.store import Corpus, open_corpus
 from bilm_jax.errors import BilmError
 from bilm_jax.locations import PathLike
 from bilm_jax.storage.run import Run, RunRecord
+
+_MOST_WARM_UP_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class Request:
     rows: Rows
 
 
-def resolve(source: str, data: PathLike, out: PathLike, assignments: Sequence[str]) -> Request:
+def resolve(
+    source: str, data: PathLike, out: PathLike, assignments: Sequence[str], init_from: str | None
+) -> Request:
     run = Run(out)
     run.refuse_other_content()
     stored = run.read() if run.exists() else None
@@ -36,12 +40,43 @@ def resolve(source: str, data: PathLike, out: PathLike, assignments: Sequence[st
         "fingerprint": corpus.fingerprint,
         "report": corpus.report,
     }
-    record = RunRecord(config, source, facts)
+    record = RunRecord(config, source, facts, init_from)
     if stored:
+        record = _with_choices_of(stored.config, record)
         _refuse_changes(run, stored, record)
-        record = replace(stored, config=config)
+        record = replace(stored, config=record.config)
+    if config.inherit_model and not record.init_from:
+        raise BilmError(f"{source} takes its architecture from a model. Pass --init-from MODEL.")
     check_negatives(config, len(corpus.vocabulary))
     return Request(run, record, corpus, Rows(corpus.train, config.train, config.seed))
+
+
+def with_model(request: Request, name: str, model: ModelConfig, has_softmax: bool) -> Request:
+    """Settles what a new run leaves to its `--init-from` model."""
+    config = request.record.config
+    length = config.train.total_steps(request.rows.steps_per_epoch)
+    warm_up = 0 if has_softmax else min(_MOST_WARM_UP_STEPS, -(-length // 5))
+    train = config.train.model_copy(update={"softmax_only_steps": warm_up})
+    choices = config.model_copy(update={"model": model, "train": train})
+    record = _with_choices_of(choices, request.record)
+    theirs = record.config.model_copy(update={"model": model})
+    if differences := frozen_differences(theirs, record.config, "the model"):
+        raise BilmError(
+            f"{name} has another architecture: {'; '.join(differences)}. Use the preset `adapt`, "
+            "or --set inherit_model=true, to take it from the model."
+        )
+    return replace(request, record=record)
+
+
+def _with_choices_of(other: Config, record: RunRecord) -> RunRecord:
+    """Fills in the settings that `record` leaves open."""
+    config = record.config
+    if config.inherit_model:
+        config = config.model_copy(update={"model": other.model})
+    if config.train.softmax_only_steps is None:
+        steps = {"softmax_only_steps": other.train.softmax_only_steps}
+        config = config.model_copy(update={"train": config.train.model_copy(update=steps)})
+    return replace(record, config=config)
 
 
 def check_negatives(config: Config, words: int) -> None:
@@ -61,10 +96,12 @@ def check_devices(config: Config, devices: int) -> None:
 
 
 def _refuse_changes(run: Run, stored: RunRecord, wanted: RunRecord) -> None:
-    differences = frozen_differences(stored.config, wanted.config)
+    differences = frozen_differences(stored.config, wanted.config, "the run")
     if stored.corpus["fingerprint"] != wanted.corpus["fingerprint"]:
         now, then = (f"{r.corpus['name']} ({r.corpus['fingerprint']})" for r in (wanted, stored))
         differences.append(f"the corpus is {now}, but the run has {then}")
+    if wanted.init_from not in (None, stored.init_from):
+        differences.append(f"--init-from is {wanted.init_from}, but the run has {stored.init_from}")
     if differences:
         raise BilmError(
             f"Cannot resume {run.path}: {'; '.join(differences)}. To go on from its weights "

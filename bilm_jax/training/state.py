@@ -25,6 +25,16 @@ class TrainState(NamedTuple):
     softmax_optimizer: Any
     lstm: Any
 
+    def named(self) -> dict[str, Any]:
+        arrays: dict[str, Any] = {}
+        for module, optimizer in (self[0:2], self[2:4]):
+            parts = {"weights": module, "accumulators": optimizer[0].sum_of_squares}
+            for kind, part in parts.items():
+                arrays |= {f"{kind}.{name}": x for name, x in named_arrays(part).items()}
+        for i, layer in enumerate(self.lstm):
+            arrays |= {f"state.lstm{i}.cell": layer.cell, f"state.lstm{i}.hidden": layer.hidden}
+        return arrays
+
 
 SPECS = TrainState(COPIED, COPIED, DIVIDED, DIVIDED, STATE)
 
@@ -36,7 +46,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
 def run_key(seed: int, purpose: str) -> jax.Array:
     # Naming the generator keeps a run the same whatever JAX's default is set to.
     key = jax.random.key(seed, impl="threefry2x32")
-    return jax.random.fold_in(key, ("model", "softmax", "dropout").index(purpose))
+    return jax.random.fold_in(key, ("model", "softmax", "dropout", "resets").index(purpose))
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class StateLayout:
         return TrainState(*map(shard, SPECS, jax.eval_shape(self._initializer)))
 
     def stored_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shapes = _named(self.abstract)
+        shapes = self.abstract.named()
         for name in filter(_is_table, shapes):
             shape = (self.table.words, *shapes[name].shape[1:])
             sharding = self.table.stored_sharding(shape)
@@ -68,10 +78,13 @@ class StateLayout:
         return shapes
 
     def to_stored(self, state: TrainState) -> dict[str, jax.Array]:
-        return {n: self.table.to_stored(x) if _is_table(n) else x for n, x in _named(state).items()}
+        return {n: self.table.to_stored(x) if _is_table(n) else x for n, x in state.named().items()}
 
     def from_stored(self, arrays: Mapping[str, jax.Array]) -> TrainState:
-        arrays = {n: self.table.from_stored(x) if _is_table(n) else x for n, x in arrays.items()}
+        placed = {n: self.table.from_stored(x) if _is_table(n) else x for n, x in arrays.items()}
+        return self.from_named(placed)
+
+    def from_named(self, arrays: Mapping[str, jax.Array]) -> TrainState:
         config, template = self.config.model, self.abstract
 
         def modules(kind: str) -> tuple[BiLM, Softmax]:
@@ -109,14 +122,3 @@ class StateLayout:
 
 def _is_table(name: str) -> bool:
     return ".softmax." in name
-
-
-def _named(state: TrainState) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
-    for module, optimizer in (state[0:2], state[2:4]):
-        parts = {"weights": module, "accumulators": optimizer[0].sum_of_squares}
-        for kind, part in parts.items():
-            arrays |= {f"{kind}.{name}": x for name, x in named_arrays(part).items()}
-    for i, layer in enumerate(state.lstm):
-        arrays |= {f"state.lstm{i}.cell": layer.cell, f"state.lstm{i}.hidden": layer.hidden}
-    return arrays

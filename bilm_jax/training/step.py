@@ -56,6 +56,8 @@ def _step(
     objective = partial(_objective, config, compute, state.lstm, batch)
     (d_model, d_rows), (losses, lstm) = jax.grad(objective, (0, 1), has_aux=True)(state.model, rows)
     d_model, losses = lax.psum((d_model, losses), AXIS)
+    if frozen_steps := config.train.softmax_only_steps:
+        d_model = jax.tree.map(lambda g: g * (batch.step >= frozen_steps), d_model)
     d_served = exchange.send_back(d_rows, served)
 
     norm = jnp.sqrt(_squares(d_model) + lax.psum(_squares(d_served), AXIS))
@@ -80,10 +82,16 @@ def _objective(
 ) -> tuple[Array, tuple[Array, State]]:
     """This device's share of bilm-tf's objective: the unroll length times the mean loss."""
     train, own_rows = config.train, batch.words.index.shape[2]
-    key = jax.random.fold_in(run_key(config.seed, "dropout"), batch.step)
-    global_rows = lax.axis_index(AXIS) * own_rows + jnp.arange(own_rows)
-    dropout = row_dropout(train.dropout, jax.vmap(partial(jax.random.fold_in, key))(global_rows))
 
+    def row_keys(purpose: str) -> Array:
+        key = jax.random.fold_in(run_key(config.seed, purpose), batch.step)
+        global_rows = lax.axis_index(AXIS) * own_rows + jnp.arange(own_rows)
+        return jax.vmap(partial(jax.random.fold_in, key))(global_rows)
+
+    if train.state_resets:
+        reset = jax.vmap(partial(jax.random.bernoulli, p=train.state_resets))(row_keys("resets"))
+        lstm = jax.tree.map(lambda x: jnp.where(reset[:, None], 0, x), lstm)
+    dropout = row_dropout(train.dropout, row_keys("dropout"))
     outputs, lstm = model(
         encode_packed(model.encoder, batch.words, compute), lstm, compute, dropout
     )

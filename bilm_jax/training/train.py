@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from bilm_jax.training.loop import Outcome
 
 
-def train(config: str, data: PathLike, out: PathLike, assignments: Sequence[str] = ()) -> "Outcome":
+def train(
+    config: str,
+    data: PathLike,
+    out: PathLike,
+    assignments: Sequence[str] = (),
+    init_from: str | None = None,
+) -> "Outcome":
     """Starts the run in `out`, or resumes it."""
     with catch_signals() as signals:
-        request = resolve(config, data, out, assignments)
+        request = resolve(config, data, out, assignments, init_from)
         runtime.keep_freed_memory()
         runtime.use_compilation_cache()
         from bilm_jax.training.job import run_job  # a mistake is reported without waiting for JAX

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+PYTHON37 ?= python3.7
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --no-compile --constraint requirements.txt
+
+.PHONY: demo test lint drills peers requirements
+
+demo: .venv/demo.done
+	$(BIN)/bilm demo
+
+test: .venv/dev.done
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The slow checks. Each one that needs something absent (root, Slurm, gcloud, libtpu) says so.
+drills: .venv/dev.done
+	$(BIN)/pytest -m drill -rs $(ARGS)
+
+# Our exports in the real bilm-tf and AllenNLP, and bilm-tf's checkpoints here.
+peers: .venv-peers/done .venv-bilm-tf/done
+	.venv-peers/bin/pytest -m "" -k "peers or bilm_tf" -rs $(ARGS)
+
+requirements:
+	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet \
+		--extra demo --extra dev --extra onnx pyproject.toml --output-file requirements.txt
+
+.venv/demo.done: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable '.[demo]'
+	touch $@
+
+.venv/dev.done: .venv/demo.done
+	$(BIN)/python $(INSTALL) --editable '.[dev,onnx]'
+	touch $@
+
+.venv-peers/done: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --editable '.[dev,onnx,tensorflow]' torch==2.13.0
+	.venv-peers/bin/pip install --quiet --no-deps allennlp==2.10.1
+	touch $@
+
+.venv-bilm-tf/done:
+	$(PYTHON37) -m venv .venv-bilm-tf
+	.venv-bilm-tf/bin/pip install --quiet --upgrade pip
+	.venv-bilm-tf/bin/pip install --quiet bilm==0.1.post5 tensorflow==1.15.5 'protobuf<3.21' 'h5py<3'
+	touch $@

@@ -1,0 +1,174 @@
+"""Measures bilm-jax and its peers in one run: python -m benchmarks --help"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.material import Material
+from benchmarks.turns import Worker, steps_per_second
+from bilm_jax.config.loading import load_config
+
+RECIPES = {
+    "mini": ("mini", 64, 30_000),
+    "small": ("elmo-small", 128, 793_471),
+    "original": ("elmo", 128, 793_471),
+}
+PRODUCT_FLOPS = 2 * 2048**3
+Row = dict[str, Any]
+
+
+class Suite:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments, self.scratch = arguments, scratch
+        self.material = Material(arguments.work, arguments.train, arguments.heldout)
+
+    def training(self, recipe: str) -> Iterator[Row]:
+        preset, rows, words = RECIPES[recipe]
+        config, corpus = (
+            load_config(preset, [f"train.global_batch={rows}"]),
+            self.material.corpus(words),
+        )
+        options, tokens = (
+            self.material.bilm_tf_options(recipe, config, words),
+            rows * config.train.unroll,
+        )
+        text = self.material.plain_text("train", 6000)
+        peers = {
+            "bilm-tf": self._bilm_tf("train", options, corpus / "vocab.txt", text, self.scratch),
+            "pytorch": _module("pytorch_train", options, corpus),
+            "plain-jax": _module("plain_jax_train", options, corpus),
+            "30k-words": self._train(recipe, 30_000),
+        }
+        with Worker(self._train(recipe, words), self._cache()) as ours:
+            cold = ours.steps[0]
+            rate, product = self._against_product(ours)
+            last = (self.scratch / f"{recipe}-{words}/metrics.jsonl").read_text().splitlines()[-1]
+            flops = 1e12 * json.loads(last)["tflops_per_s"] / json.loads(last)["tokens_per_s"]
+            for name in (name for name in peers if name in self.arguments.peers):
+                yield self._compare(f"train {recipe}", ours, name, peers[name], tokens)
+            row = {"task": f"train {recipe}", "ours": rate * tokens, "peak_gb": ours.peak_gb}
+        with Worker(self._train(recipe, words), self._cache()) as again:
+            row |= {"first_step_s": cold, "first_step_cached_s": again.steps[0]}
+        yield row | {
+            "product_gflops": product / 1e9,
+            "utilisation": rate * tokens * flops / product,
+        }
+
+    def embedding(self, recipe: str) -> Iterator[Row]:
+        model = self.material.untrained_hdf5(recipe, load_config(RECIPES[recipe][0]))
+        for task, lines, batch in (("embed", 512, 64), ("embed singly", 16, 1)):
+            text = self.material.plain_text("heldout", lines)
+            words, work = len(text.read_text("utf-8").split()), (model, text, batch)
+            peers = {
+                "bilm-tf": self._bilm_tf("embed", *work),
+                "allennlp": _module("allennlp_embed", *work),
+            }
+            with Worker(_module("ours", "embed", *work), self._cache()) as ours:
+                for name in (name for name in peers if name in self.arguments.peers):
+                    yield self._compare(f"{task} {recipe}", ours, name, peers[name], words)
+
+    def evaluation(self, recipe: str) -> Iterator[Row]:
+        preset, _, words = RECIPES[recipe]
+        model = self.material.untrained_hdf5(recipe, config := load_config(preset))
+        text = self.material.plain_text("heldout", 6000)
+        with Worker(_module("ours", "evaluate", model, text, words), self._cache()) as ours:
+            rate, product = self._against_product(ours)
+            targets = 1024 * rate  # only the softmax's own product is counted as useful work
+            useful = targets * 2 * words * config.model.lstm.dim
+            row = {"task": f"evaluate {recipe}", "ours": targets, "peak_gb": ours.peak_gb}
+        yield row | {"product_gflops": product / 1e9, "utilisation": useful / product}
+
+    def _compare(self, task: str, ours: Worker, name: str, command: list[Any], units: int) -> Row:
+        with Worker(command) as peer:
+            rates = steps_per_second([ours, peer], self.arguments.steps, self.arguments.seconds)
+            return {
+                "task": task,
+                "ours": rates[0] * units,
+                "peer": name,
+                "peers": rates[1] * units,
+                "ratio": rates[0] / rates[1],
+                "peer_peak_gb": peer.peak_gb,
+                "peer_first_step_s": peer.steps[0],
+            }
+
+    def _against_product(self, ours: Worker) -> tuple[float, float]:
+        with Worker(_module("ours", "multiply")) as product:
+            rates = steps_per_second([ours, product], self.arguments.steps, self.arguments.seconds)
+        return rates[0], rates[1] * PRODUCT_FLOPS
+
+    def _train(self, recipe: str, words: int) -> list[Any]:
+        preset, rows, _ = RECIPES[recipe]
+        settings = (
+            f"train.global_batch={rows}",
+            "log.every_steps=1",
+            "checkpoint.every_minutes=null",
+        )
+        places = "--data", self.material.corpus(words), "--out", self.scratch / f"{recipe}-{words}"
+        return [
+            sys.executable,
+            "-m",
+            "bilm_jax",
+            "train",
+            preset,
+            *places,
+            *(f"--set={x}" for x in settings),
+        ]
+
+    def _bilm_tf(self, *arguments: object) -> list[Any]:
+        return [self.arguments.bilm_tf_python, "benchmarks/workers/bilm_tf.py", *arguments]
+
+    def _cache(self) -> dict[str, str]:
+        return {"BILM_CACHE": str(self.scratch / "cache")}
+
+
+def _module(name: str, *arguments: object) -> list[Any]:
+    return [sys.executable, "-m", f"benchmarks.workers.{name}", *arguments]
+
+
+def table(rows: list[Row]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:,.{0 if value > 100 else 2}f}" if isinstance(value, float) else str(value)
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([cell(r.get(c, "")) for c in columns] for r in rows),
+    ]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main() -> None:
+    def absolute(text: str) -> Path:
+        return Path(text).absolute()
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add, tasks = parser.add_argument, ["training", "embedding", "evaluation"]
+    peers = ["bilm-tf", "pytorch", "plain-jax", "allennlp", "30k-words"]
+    add("--train", required=True, metavar="TEXT", help="tokenized text, some millions of words")
+    add("--heldout", required=True, metavar="TEXT")
+    add("--work", type=absolute, default="runs/benchmarks", help="for corpora and results")
+    add("--bilm-tf-python", type=absolute, default=".venv-bilm-tf/bin/python")
+    add("--tasks", nargs="+", choices=tasks, default=tasks)
+    add("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--steps", type=int, default=2, help="the least that each side is timed for")
+    add("--seconds", type=float, default=10)
+    arguments, rows = parser.parse_args(), []
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
+        for task in arguments.tasks:
+            for recipe in (r for r in arguments.recipes if r != "mini" or task == "training"):
+                for row in getattr(Suite(arguments, Path(scratch)), task)(recipe):
+                    print(json.dumps(row), file=sys.stderr, flush=True)
+                    rows.append(row)
+                    (arguments.work / "results.json").write_text(json.dumps(rows, indent=2))
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The text, corpora and models that the benchmarks run on, made once in a work folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bilm_jax.config.bilm_tf import to_options
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.prepare import VocabularyRule, prepare
+from bilm_jax.corpus.ranking import WordList
+from bilm_jax.corpus.store import RARE_WORDS_FILE
+from bilm_jax.storage.hdf5 import write_hdf5
+from bilm_jax.storage.stored_model import StoredModel, dense_shapes
+from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.sources import find_sources, read_all
+from bilm_jax.text.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Material:
+    folder: Path
+    train: str
+    heldout: str
+
+    def corpus(self, words: int) -> Path:
+        """If the text has too few word types, the vocabulary is filled up with made-up ones."""
+        if not (path := self.folder / f"corpus-{words}").exists():
+            rule = VocabularyRule(max_size=words)
+            if words > 30_000:
+                lists = (self.corpus(30_000) / name for name in ("vocab.txt", RARE_WORDS_FILE))
+                real = [word for file in lists for word in file.read_text("utf-8").split()]
+                filled = real + [f"made-up-{i}" for i in range(words - len(real))]
+                rule = VocabularyRule(WordList("vocabulary", filled[:words], by_user=False))
+            text, heldout = (find_sources([x], ReadOptions()) for x in (self.train, self.heldout))
+            prepare(text, heldout, path, Tokenizer(), rule)
+        return path
+
+    def plain_text(self, part: str, lines: int) -> Path:
+        """bilm-tf reads only uncompressed files, each whole, and a shard has this many lines."""
+        if not (path := self.folder / f"{part}-{lines}.txt").exists():
+            blocks = read_all(find_sources([getattr(self, part)], ReadOptions()))
+            chosen = [line for block in blocks for line in block if line.strip()][:lines]
+            path.write_text("\n".join(chosen) + "\n", "utf-8")
+        return path
+
+    def bilm_tf_options(self, name: str, config: Config, words: int) -> Path:
+        options = to_options(config.model) | {
+            "bidirectional": True,
+            "dropout": config.train.dropout,
+            "all_clip_norm_val": config.optimizer.clip_norm,
+            "batch_size": config.train.global_batch,
+            "unroll_steps": config.train.unroll,
+            "n_negative_samples_batch": config.softmax.negatives,
+            "n_tokens_vocab": words,
+            "n_train_tokens": 10**9,
+            "n_epochs": 1,
+        }
+        options["char_cnn"]["n_characters"] = 261
+        (path := self.folder / f"{name}.json").write_text(json.dumps(options))
+        return path
+
+    def untrained_hdf5(self, name: str, config: Config) -> Path:
+        if not (path := self.folder / f"{name}-hdf5").exists():
+            random = np.random.default_rng(0)
+            weights = {
+                key: (random.random(shape, np.float32) - 0.5) / shape[-2:][0] ** 0.5
+                for key, shape in dense_shapes(config.model).items()
+            }
+            path.mkdir()
+            write_hdf5(StoredModel(name, config.model, weights), path)
+        return path

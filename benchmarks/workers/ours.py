@@ -1,0 +1,60 @@
+"""bilm-jax's side of the benchmarks that `bilm train` does not cover."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from bilm_jax.cluster.runtime import keep_freed_memory
+from bilm_jax.corpus.sentences import Sentences
+from bilm_jax.inference.model import Engine, Model
+from bilm_jax.inference.scoring import total_losses
+from bilm_jax.storage.models import open_model
+from bilm_jax.text.characters import MARKERS
+from bilm_jax.text.vocabulary import Vocabulary
+
+
+def embed(path: str, text: str, batch: str) -> None:
+    """`bilm embed` makes its own batches, so any `batch` but 1 means the whole text at once."""
+    engine, sentences = Engine(open_model(path)), _read(text)
+    while True:
+        engine.network._words._vectors.clear()  # every pass sees new text
+        for part in [[s] for s in sentences] if batch == "1" else [sentences]:
+            Model(engine).embed(part)
+        print("step", flush=True)
+
+
+def evaluate(path: str, text: str, words: str) -> None:
+    """A step is one chunk of 1,024 targets, with its share of the encoder and the LSTMs."""
+    model, size, sentences = open_model(path), int(words), Sentences.of(_read(text))
+    table = np.random.default_rng(0).random((size, model.config.lstm.dim), np.float32) / 10
+    arrays = {"softmax.table": table, "softmax.bias": np.zeros(size, np.float32)}
+    vocabulary = Vocabulary([*MARKERS, *map(str, range(size - 3))])
+    engine = Engine(replace(model, read_softmax=lambda: (vocabulary, arrays)))
+    ids, head = engine.target_ids(sentences.spellings), engine.softmax[1]
+    total_losses(
+        engine.network,
+        head,
+        sentences,
+        ids,
+        "carried",
+        progress=lambda n: print("step", flush=True),
+    )
+
+
+def multiply() -> None:
+    x, product = jax.numpy.full((2048, 2048), 0.1), jax.jit(jax.numpy.matmul)
+    while True:
+        product(x, x).block_until_ready()
+        print("step", flush=True)
+
+
+def _read(text: str) -> list[list[str]]:
+    return [line.split() for line in Path(text).read_text("utf-8").splitlines()]
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,140 @@
+"""`bilm launch`, `bilm status` and `bilm plan`."""
+
+import argparse
+import json
+from dataclasses import fields
+from typing import Any
+
+from tqdm import tqdm
+
+from bilm_jax.cli import arguments as shared
+from bilm_jax.cli.train import add_train_arguments
+from bilm_jax.errors import BilmError, Exit
+
+
+def add_commands(commands: Any) -> None:
+    launch = commands.add_parser("launch", help="run `train` on many processes or hosts")
+    places = launch.add_subparsers(required=True, dest="place")
+
+    add = _add_place(places, "local", "processes on this host")
+    add("--processes", type=shared.positive, required=True, metavar="N")
+    add("--devices-per-process", type=shared.positive, default=1, metavar="N")
+
+    add = _add_place(places, "slurm", "a Slurm job")
+    add("--nodes", type=shared.positive, default=1, metavar="N")
+    add("--gpus-per-node", type=shared.positive, metavar="N")
+    add("--task-per", choices=["node", "gpu"], default="node")
+    add("--account")
+    add("--partition")
+    add("--time", metavar="D-HH:MM:SS")
+    add("--signal-seconds", type=shared.positive, default=180, metavar="N", help="to save in")
+    add("--setup", action="append", default=[], metavar="LINE", help="a shell line to run first")
+    add("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any sbatch option")
+    add("--chain", action="store_true", help="submit a new job, where requeueing is forbidden")
+
+    add = _add_place(places, "tpu", "a Cloud TPU slice, deleted when the run ends")
+    add("--name", required=True)
+    add("--zone", required=True)
+    add("--accelerator", required=True, metavar="TYPE", help="such as v5litepod-64")
+    add("--project")
+    add("--runtime", metavar="VERSION", help="the TPU software version")
+    add("--spot", action="store_true")
+
+    add = _add_place(places, "kubernetes", "a JobSet")
+    add("--name", required=True)
+    add("--image", required=True, help="built from launch/Dockerfile")
+    add("--hosts", type=shared.positive, default=1, metavar="N")
+    add("--namespace")
+    add("--service-account")
+    add("--volume", dest="volumes", action="append", default=[], metavar="CLAIM:PATH")
+    add = places.choices["kubernetes"].add_mutually_exclusive_group(required=True).add_argument
+    add("--gpus-per-host", type=shared.positive, metavar="N")
+    add("--tpu", metavar="TYPE:TOPOLOGY", help="such as tpu-v5-lite-podslice:8x8")
+
+    parser = shared.add_command(commands, "status", _status, "show how a run is doing")
+    parser.add_argument("folder", metavar="RUN")
+    shared.add_json(parser)
+
+    parser = shared.add_command(commands, "plan", _plan, "size a run up for some hardware")
+    shared.add_config(parser)
+    parser.add_argument("--target", required=True, help="such as local, h100:8, v5e:8x8, v4:4x4x4")
+    parser.add_argument("--data", metavar="CORPUS", help="default: the benchmark's sizes")
+    shared.add_json(parser)
+
+
+def _add_place(places: Any, name: str, summary: str) -> Any:
+    add = shared.add_command(places, name, _launch, summary).add_argument
+    add("--max-restarts", type=shared.natural, default=10, metavar="N", help="default: 10")
+    add("--dry-run", action="store_true", help="print what would be submitted")
+    add("command", nargs="+", metavar="-- train ...")
+    return add
+
+
+def _launch(arguments: argparse.Namespace) -> int:
+    from bilm_jax.launch import kubernetes, local, slurm, tpu
+    from bilm_jax.launch.command import TrainCommand
+
+    if arguments.command[0] != "train":
+        raise BilmError("A launcher runs `train`: end the line with `-- train CONFIG ...`.")
+    parser = argparse.ArgumentParser(prog="bilm train", allow_abbrev=False)
+    add_train_arguments(parser)
+    given = parser.parse_args(arguments.command[1:])
+    train = TrainCommand(given.config, given.data, given.out, given.set, given.init_from)
+    train.check()
+    kind: Any = {
+        "local": local.LocalJob,
+        "slurm": slurm.SlurmJob,
+        "tpu": tpu.TpuJob,
+        "kubernetes": kubernetes.KubernetesJob,
+    }[arguments.place]
+    job = kind(train, **{f.name: vars(arguments)[f.name] for f in fields(kind)[1:] if f.init})
+    if arguments.dry_run:
+        print(job.describe())
+        return Exit.DONE
+    return int(job.launch())
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from bilm_jax.launch.status import run_status
+
+    status = run_status(arguments.folder)
+    lines = {
+        "state": "State: {state}",
+        "steps": "Step: {step:,} of {steps:,}",
+        "tokens_per_s": "Speed: {tokens_per_s:,.0f} tokens/s",
+        "loss": "Loss: {loss:.3f}",
+        "heldout_perplexity": "Held-out perplexity: {heldout_perplexity:.1f}",
+        "last_checkpoint": "Last checkpoint: step {last_checkpoint:,}",
+        "host": "Last sign of life: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
+    }
+    known = [line.format(**status) for key, line in lines.items() if status[key] is not None]
+    print(json.dumps(status) if arguments.json else "\n".join(known))
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from bilm_jax.config.loading import load_config
+    from bilm_jax.corpus.store import open_corpus
+    from bilm_jax.launch.targets import find_target
+
+    config = load_config(arguments.config, arguments.set)
+    corpus = open_corpus(arguments.data) if arguments.data else None
+    target = find_target(arguments.target)
+    from bilm_jax.launch.plan import plan  # only now, since the target sets up JAX
+
+    result = plan(config, target, corpus)
+    print(json.dumps(result) if arguments.json else _describe(result))
+
+
+def _describe(plan: dict[str, Any]) -> str:
+    source = "from the compiler" if plan["memory_source"] == "compiler" else "an estimate"
+    return (
+        f"{plan['target']}: {plan['chips']} chips, with {plan['rows_per_chip']} rows each and "
+        f"{plan['vocabulary']:,} words among them\n"
+        f"Memory per chip: {plan['memory_per_chip'] / 1e9:.2f} GB of "
+        f"{plan['memory_limit'] / 1e9:.1f} GB ({source}). "
+        + ("It fits.\n" if plan["fits"] else f"It does not fit. {plan['advice']}\n")
+        + f"Each step: {tqdm.format_sizeof(plan['flops_per_step'], 'FLOP')} in all, and "
+        f"{tqdm.format_sizeof(plan['bytes_sent_per_chip'], 'B')} sent by each chip\n"
+        f"Estimate, not a measurement: {plan['estimated_tokens_per_s']:,.0f} tokens/s, so "
+        f"{plan['estimated_hours']:,.1f} hours for {plan['steps']:,} steps"
+    )

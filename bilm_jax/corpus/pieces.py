@@ -1,0 +1,77 @@
+"""Training a SentencePiece model on a text, or taking one that exists."""
+
+import io
+import logging
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import sentencepiece
+
+from bilm_jax.corpus.seeds import Purpose, generator
+from bilm_jax.errors import BilmError
+from bilm_jax.locations import locate
+from bilm_jax.text.sources import Source, names, read_all
+from bilm_jax.text.tokenizers import Tokenizer
+
+DEFAULT_PIECES = 32_000
+_SAMPLE_LINES = 1_000_000
+_SAMPLE_CHARACTERS = 1_000  # of a line
+
+log = logging.getLogger(__name__)
+
+
+def read_pieces(path: str) -> bytes:
+    model = locate(path).read_bytes()
+    try:
+        sentencepiece.SentencePieceProcessor(model_proto=model).encode("a")
+    except (RuntimeError, ValueError):
+        raise BilmError(f"{path} is not a SentencePiece model. Name its .model file.") from None
+    return model
+
+
+def train_pieces(sources: Sequence[Source], size: int, nfc: bool) -> bytes:
+    """A unigram model of at most `size` pieces. It changes no character, and spells any that it
+    has not seen in bytes, so no text is unknown to it."""
+    lines = [unicodedata.normalize("NFC", x) if nfc else x for x in _sample(sources)]
+    if not lines:
+        raise BilmError(f"{names(sources)}: the text is empty; it has no words.")
+    log.info(f"Training SentencePiece on {len(lines):,} lines")
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise BilmError(
+            f"SentencePiece could not make {size:,} pieces. It needs 259, and one for each common "
+            f"character, so --max-vocab may be too low: {str(error).rpartition(']')[2].strip()}"
+        ) from None
+    return model.getvalue()
+
+
+def list_pieces(tokenizer: Tokenizer) -> list[str]:
+    """Every piece that tokenizing can give, whether or not the training text has it."""
+    model = tokenizer.processor
+    ids = (i for i in range(len(model)) if not (model.is_control(i) or model.is_unknown(i)))
+    return list(dict.fromkeys(word for i in ids for word in model.id_to_piece(i).split()))
+
+
+def _sample(sources: Sequence[Source]) -> list[str]:
+    """A seeded reservoir sample, the same however the lines are divided among files."""
+    random, sample, seen = generator(0, Purpose.SAMPLE), list[str](), 0
+    for block in read_all(sources):
+        lines = [line for line in Tokenizer().sentences(block) if line.strip()]
+        counts = seen + np.arange(len(lines))
+        slots = (random.random_sample(len(lines)) * (counts + 1)).astype(np.int64)
+        for i in np.flatnonzero(slots < _SAMPLE_LINES):
+            slot = counts[i] if counts[i] < _SAMPLE_LINES else slots[i]
+            sample[slot : slot + 1] = [" ".join(lines[i].split())[:_SAMPLE_CHARACTERS]]
+        seen += len(lines)
+    return sample

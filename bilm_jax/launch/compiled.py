@@ -1,0 +1,77 @@
+"""The real train step, compiled for devices that need not exist, and what its program shows."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from bilm_jax.cluster.mesh import DIVIDED, make_mesh
+from bilm_jax.cluster.table import TableLayout
+from bilm_jax.corpus.negatives import draw_negatives
+from bilm_jax.model.compute import Compute
+from bilm_jax.model.recurrence import TIME_LOOP
+from bilm_jax.text.characters import Spellings
+from bilm_jax.training.batches import BatchShape
+from bilm_jax.training.loop import Requests
+from bilm_jax.training.state import StateLayout
+from bilm_jax.training.step import make_step
+
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    largest_array: int
+    """In elements."""
+    in_time_loop: bool
+
+
+def lower_step(shape: BatchShape, devices: Sequence[Any], compute: Compute, **options: Any) -> Any:
+    table, config = TableLayout(make_mesh(devices), shape.vocabulary), shape.config
+    ids = np.zeros((2, config.train.unroll, shape.rows), np.int32)
+    draw = partial(draw_negatives, shape.vocabulary, config.softmax.negatives or 0, 0, 0)
+    batch = shape.assemble(0, 0, Spellings.of(["a"]), ids, ids, draw)
+    sharding = NamedSharding(table.mesh, DIVIDED)
+    inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype, sharding=sharding),
+        (batch, np.array(Requests(), np.int32)),
+    )
+    traced = make_step(shape, table, compute).trace(StateLayout(config, table).abstract, *inputs)
+    return traced.lower(**options)
+
+
+def memory_needed(compiled: Any) -> int:
+    use = compiled.memory_analysis()
+    arrays = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return int(arrays + use.temp_size_in_bytes + use.generated_code_size_in_bytes)
+
+
+def collectives(hlo: str) -> list[Collective]:
+    """Every collective of an optimised program. Those in a time loop are found by following the
+    calls from each loop that the model names as one."""
+    parts = re.split(r"^(?:ENTRY )?(%\S+) \(.*\{$", hlo, flags=re.MULTILINE)
+    bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
+    loops = [x for x in hlo.splitlines() if " while(" in x and TIME_LOOP in x]
+    waiting, inside = [name for x in loops for name in re.findall(r"body=(%[\w.-]+)", x)], set()
+    while waiting:
+        if (name := waiting.pop()) in bodies and name not in inside:
+            inside.add(name)
+            waiting += re.findall(r"%[\w.-]+", bodies[name])
+    return [
+        Collective(kind, max(map(_elements, re.findall(r"\[([\d,]*)\]", shapes))), name in inside)
+        for name, body in bodies.items()
+        for shapes, kind in _COLLECTIVE.findall(body)
+    ]
+
+
+def _elements(shape: str) -> int:
+    return math.prod(int(size) for size in shape.split(",") if size)

@@ -1,0 +1,142 @@
+"""What a run will need on a target, before anyone pays for it."""
+
+import logging
+import math
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from bilm_jax.cluster.mesh import compute_for
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.rows import Rows
+from bilm_jax.corpus.store import Corpus
+from bilm_jax.launch.compiled import collectives, lower_step, memory_needed
+from bilm_jax.launch.targets import Target
+from bilm_jax.model.compute import Compute
+from bilm_jax.storage.stored_model import dense_shapes
+from bilm_jax.text.characters import Spellings
+from bilm_jax.training.batches import BatchShape
+from bilm_jax.training.request import check_devices, check_negatives
+
+BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
+_ASSUMED_UTILISATION = 0.4
+_MEASURED_UTILISATION = 0.7  # of a measured product, where the other is of the maker's peak
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """Bytes on one chip, by arithmetic."""
+
+    weights: int
+    table: int
+    activations: int
+
+
+def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any]:
+    """The object that `bilm plan --json` prints. With no corpus, it assumes the benchmark."""
+    check_devices(config, target.chips)
+    shape, tokens = _batch_shape(config, target.chips, corpus)
+    check_negatives(config, shape.vocabulary)
+    compute = Compute("float32" if config.train.precision == "float32" else "bfloat16", True)
+    if target.devices:
+        compute = compute_for(target.devices[0], config.train.precision)
+    dense = sum(map(math.prod, dense_shapes(config.model).values()))
+    parts = _memory(shape, dense, compute)
+    memory, source, found = sum(asdict(parts).values()), "estimate", None
+    if target.devices:
+        log.info(f"Compiling the step for {target.name}; at full size this takes minutes")
+        try:
+            compiled = lower_step(shape, target.devices, compute).compile()
+            memory, source = memory_needed(compiled), "compiler"
+            found = [asdict(one) for one in collectives(compiled.as_text())]
+        except RuntimeError as error:
+            if not re.search("RESOURCE_EXHAUSTED|out of memory", str(error)):
+                raise
+            memory = max(memory, int(target.chip.memory) + 1)
+            log.warning(str(error).partition("\n")[0])
+    elif not target.name.startswith("h100"):
+        log.warning("libtpu is not installed (the `tpu` extra), so memory is only estimated.")
+
+    exchanged = _bytes_sent(shape, dense)
+    step_s = _step_seconds(shape, target, dense, exchanged)
+    steps = config.train.total_steps(tokens // config.train.tokens_per_step)
+    fits = memory <= target.chip.memory
+    return {
+        "target": target.name,
+        "chips": target.chips,
+        "rows_per_chip": shape.rows,
+        "vocabulary": shape.vocabulary,
+        "memory_per_chip": memory,
+        "memory_source": source,
+        "memory_limit": int(target.chip.memory),
+        "fits": fits,
+        "advice": None if fits else _advice(parts),
+        "flops_per_step": shape.flops,
+        "bytes_sent_per_chip": exchanged,
+        "collectives": found,
+        "steps": steps,
+        "estimated_tokens_per_s": config.train.tokens_per_step / step_s,
+        "estimated_hours": steps * step_s / 3600,
+    }
+
+
+def _batch_shape(config: Config, chips: int, corpus: Corpus | None) -> tuple[BatchShape, int]:
+    rows = config.train.global_batch // chips
+    if corpus:
+        samples = Rows(corpus.train, config.train, config.seed).sample(rows)
+        words, size, tokens = corpus.train.spellings, len(corpus.vocabulary), corpus.train.targets
+    else:  # Made-up words that repeat, and are as long, about as the benchmark's are.
+        random, size, tokens = np.random.default_rng(0), BENCHMARK_WORDS, BENCHMARK_TOKENS
+        chance = 1 / (np.arange(50_000) + 2.0)
+        shape = (32, 2, config.train.unroll, rows)
+        samples = list(random.choice(len(chance), shape, p=chance / chance.sum()))
+        lengths = 1 + random.poisson(np.minimum(0.7 * np.log(2 / chance), 6.2))
+        words = Spellings.of(["a" * length for length in lengths])
+    return BatchShape.fitting(samples, words, config, size, chips), tokens
+
+
+def _memory(shape: BatchShape, dense: int, compute: Compute) -> _Memory:
+    config, half = shape.config, 2 if compute.dtype == "bfloat16" else 4
+    lstm, encoder = config.model.lstm, config.model.encoder
+    positions, negatives = 2 * shape.rows * config.train.unroll, config.softmax.negatives
+    negatives = negatives or shape.vocabulary
+    recurrent = positions * lstm.layers * lstm.cells * (5 * half + 4)
+    rows = positions + 2 * negatives * shape.rows // shape.draw_rows
+    softmax = 8 * positions * negatives + 16 * rows * lstm.dim
+    words = sum(group.words for group in shape.groups)
+    return _Memory(
+        weights=dense * (12 + half % 4),
+        table=8 * math.ceil(shape.vocabulary / shape.devices) * (lstm.dim + 1),
+        activations=recurrent + softmax + 16 * words * encoder.channels * (1 + encoder.highways),
+    )
+
+
+def _bytes_sent(shape: BatchShape, dense: int) -> int:
+    """A ring all-reduce of the dense gradients, and one round of table rows each way."""
+    others = shape.devices - 1
+    row = 4 * (shape.config.model.lstm.dim + 2)  # with its bias and its request
+    return round(
+        2 * 4 * dense * others / shape.devices + 2 * others * shape.exchange_capacity * row
+    )
+
+
+def _step_seconds(shape: BatchShape, target: Target, dense: int, exchanged: int) -> float:
+    chip, lstm = target.chip, shape.config.model.lstm
+    utilisation = _MEASURED_UTILISATION if target.name == "local" else _ASSUMED_UTILISATION
+    arithmetic = shape.flops / target.chips / (utilisation * chip.flops_per_s)
+    # With few rows, a chip waits for the recurrent weights, read at each position in both passes.
+    recurrent = 2 * lstm.layers * 5 * lstm.cells * lstm.dim * 2
+    reading = (2 * shape.config.train.unroll * recurrent + 20 * dense) / chip.memory_bytes_per_s
+    return max(arithmetic, reading) + exchanged / chip.link_bytes_per_s
+
+
+def _advice(memory: _Memory) -> str:
+    return max(
+        (memory.activations, "Lower train.global_batch or softmax.negatives, or use more chips."),
+        (memory.table, "Use more chips, or prepare the corpus with a lower --max-vocab."),
+        (memory.weights, "Lower model.lstm.cells or model.lstm.dim: every chip holds them whole."),
+    )[1]

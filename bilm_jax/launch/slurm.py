@@ -1,0 +1,80 @@
+"""A Slurm job that saves before its time limit and puts itself back in the queue."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bilm_jax.errors import BilmError, Exit
+from bilm_jax.launch.command import TrainCommand, render, require_program, submit
+from bilm_jax.locations import is_remote, locate
+from bilm_jax.storage.run import Run
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    """It runs this installation, which the compute nodes must see, and so needs no internet."""
+
+    train: TrainCommand
+    nodes: int = 1
+    gpus_per_node: int | None = None
+    task_per: Literal["node", "gpu"] = "node"
+    account: str | None = None
+    partition: str | None = None
+    time: str | None = None
+    signal_seconds: int = 180
+    setup: Sequence[str] = ()
+    sbatch: Sequence[str] = ()
+    chain: bool = False
+    max_restarts: int = 10
+
+    def describe(self) -> str:
+        if self.task_per == "gpu" and not self.gpus_per_node:
+            raise BilmError("--task-per gpu needs --gpus-per-node.")
+        tasks = self.gpus_per_node if self.task_per == "gpu" else 1
+        options = {
+            "job-name": f"bilm-{locate(self.train.out).name}",
+            "nodes": self.nodes,
+            "ntasks-per-node": tasks,
+            "gpus-per-node": self.gpus_per_node,
+            "account": self.account,
+            "partition": self.partition,
+            "time": self.time,
+            "signal": f"TERM@{self.signal_seconds}",
+            "chdir": os.getcwd(),
+            "output": str(self._log_folder()).replace("%", "%%") + "/slurm-%j.log",
+            "open-mode": "append",
+        }
+        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+        words += [] if self.chain else ["--requeue"]
+        words += [f"--{option.removeprefix('--')}" for option in self.sbatch]
+        return render(
+            "slurm.sbatch",
+            directives="\n".join(map(_directive, words)),
+            setup="\n".join(self.setup),
+            tasks_per_node=tasks,
+            command=shlex.join([sys.executable, "-m", "bilm_jax", *self.train.arguments()]),
+            chain=int(self.chain),
+            max_restarts=self.max_restarts,
+        )
+
+    def launch(self) -> int:
+        script = self.describe()
+        require_program("sbatch")
+        Run(self.train.out).refuse_other_content()
+        self._log_folder().mkdir(parents=True, exist_ok=True)
+        print(f"{submit(['sbatch'], script)}. Its log will be in {self._log_folder()}.")
+        return Exit.DONE
+
+    def _log_folder(self) -> Path:
+        return Path.cwd() if is_remote(self.train.out) else Path(locate(self.train.out), "launch")
+
+
+def _directive(word: str) -> str:
+    if "\n" in word or "\r" in word:
+        raise BilmError(f"Slurm cannot take a line break in {word!r}.")
+    return "#SBATCH " + re.sub(r"""([\s"'\\#])""", r"\\\1", word)

@@ -1,0 +1,34 @@
+"""ELMo's task-specific mix of a biLM's layers."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+
+class ScalarMix(nnx.Module):
+    """`gamma * sum(softmax(scalars) * layers)`.
+
+    With `layer_norm`, each layer's vector for each word is first given mean 0 and variance 1.
+    `penalty()` is `l2 * sum(scalars ** 2)`: added to a loss, it draws the mix toward the average.
+    """
+
+    def __init__(self, layers: int, *, layer_norm: bool = False, l2: float = 0.0) -> None:
+        self.scalars, self.gamma = nnx.Param(jnp.zeros(layers)), nnx.Param(jnp.ones(()))
+        self.layer_norm, self.l2 = layer_norm, l2
+
+    def __call__(
+        self,
+        layers: Float[Array, "*batch layers words dim"],
+        mask: Bool[Array, "*batch words"] | None = None,
+    ) -> Float[Array, "*batch words dim"]:
+        if self.layer_norm:
+            layers = jax.nn.standardize(layers, epsilon=1e-12, algorithm="stable")
+        mixed = self.gamma[...] * (layers * self.weights()[:, None, None]).sum(axis=-3)
+        return mixed if mask is None else mixed * mask[..., None]
+
+    def weights(self) -> Float[Array, " layers"]:
+        return jax.nn.softmax(self.scalars[...])
+
+    def penalty(self) -> Float[Array, ""]:
+        return self.l2 * jnp.sum(self.scalars[...] ** 2)

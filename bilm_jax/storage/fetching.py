@@ -1,0 +1,75 @@
+"""Models that are not local files yet: published names, URLs, gs:// folders and zips."""
+
+import hashlib
+import shutil
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+import yaml
+from etils import epath
+from filelock import FileLock
+
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.locations import bundled, cache_folder, copy_file, new_folder, sha256
+
+MAX_UNZIPPED_BYTES = 64 << 30
+
+
+def published_models() -> dict[str, str]:
+    return dict(yaml.safe_load((bundled("data") / "published-models.yaml").read_text()))
+
+
+def fetch_url(url: str) -> tuple[Path, Path | None]:
+    """The file and, for HDF5 weights, the options that the server has beside them."""
+    from bilm_jax.downloads import NotOnServerError, download
+
+    path, parts = download(url), urlsplit(url)
+    no_options = path.with_name("no-options")
+    if not parts.path.endswith(".hdf5") or no_options.exists():
+        return path, None
+    beside = parts.path.rpartition("/")[0] + "/options.json"
+    if parts.path.endswith("weights.hdf5"):
+        beside = parts.path.removesuffix("weights.hdf5") + "options.json"
+    try:
+        return path, download(parts._replace(path=beside).geturl())
+    except NotOnServerError:
+        no_options.touch()
+        return path, None
+
+
+def fetch_remote(path: epath.Path) -> Path:
+    """A cached copy of a gs:// file, or of the files directly in a gs:// folder."""
+    files = sorted(x for x in path.iterdir() if not x.is_dir()) if path.is_dir() else [path]
+    stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])
+    folder = cache_folder("models") / hashlib.sha256(stats.encode()).hexdigest()[:16]
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with new_folder(folder, "") as draft:
+                for file in files:
+                    copy_file(file, draft / file.name)
+    return folder if path.is_dir() else folder / path.name
+
+
+def unzip(path: Path) -> Path:
+    """Into the cache. Every member is written as a plain file inside that one folder."""
+    folder = cache_folder("models") / sha256(path)[:16]
+    with FileLock(f"{folder}.lock"):
+        if folder.exists():
+            return folder
+        try:
+            with zipfile.ZipFile(path) as archive, new_folder(folder, "") as draft:
+                if sum(member.file_size for member in archive.infolist()) > MAX_UNZIPPED_BYTES:
+                    raise BilmError(f"{path} unpacks to more than the limit of 64 GiB.")
+                for member in archive.infolist():
+                    name = PurePosixPath(member.filename.replace("\\", "/"))
+                    if name.is_absolute() or ".." in name.parts:
+                        raise BilmError(f"{path} would write outside its folder: {member.filename}")
+                    if not member.is_dir():
+                        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                        with archive.open(member) as source, (draft / name).open("wb") as target:
+                            shutil.copyfileobj(source, target)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise DamagedError(f"{path} is truncated, damaged or encrypted: {error}") from None
+    return folder

@@ -1,0 +1,86 @@
+"""The One Billion Word Benchmark's shards: from the web, from its archive or from a folder."""
+
+import logging
+import os
+import shutil
+import tarfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+from filelock import FileLock
+
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.locations import bundled, cache_folder, new_folder, sha256
+
+PREFIX = "benchmark:"
+
+log = logging.getLogger(__name__)
+
+
+def read_recipe() -> dict[str, Any]:
+    return dict(yaml.safe_load((bundled("data") / "lm1b.yaml").read_text()))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    recipe: dict[str, Any]
+    folder: Path
+
+    def shards(self, part: str) -> list[Path]:
+        """All of `train` or `heldout`, in order. A shard may have been compressed."""
+        found = {path.name.removesuffix(".gz"): path for path in self.folder.rglob("news.en*")}
+        names = _names(self.recipe, part)
+        if missing := [name for name in names if name not in found]:
+            raise BilmError(
+                f"{self.folder} lacks {len(missing)} of the benchmark's {len(names)} {part} "
+                f"shards, such as {missing[0]}. Name the whole unpacked archive, or pass the "
+                "files that you have as ordinary text."
+            )
+        return [found[name] for name in names]
+
+
+def open_benchmark(text: str) -> Benchmark:
+    """`benchmark:lm1b` downloads it; `benchmark:lm1b=PATH` names its archive or unpacked folder."""
+    name, _, local = text.removeprefix(PREFIX).partition("=")
+    if name != "lm1b":
+        raise BilmError(f"{text} is not known. Write benchmark:lm1b or benchmark:lm1b=PATH.")
+    recipe, path = read_recipe(), Path(os.path.expanduser(local))
+    if local and not path.exists():
+        raise BilmError(f"{local}: no such archive or folder.")
+    if local and path.is_dir():
+        return Benchmark(recipe, path)
+    folder = cache_folder("benchmarks") / f"lm1b-{recipe['sha256'][:12]}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            if not local:
+                from bilm_jax.downloads import download
+
+                path = download(recipe["url"], recipe["sha256"])
+            elif sha256(path) != recipe["sha256"]:
+                raise DamagedError(
+                    f"{local} does not match the checksum of the benchmark's archive. Download it "
+                    "again or, if you repacked it, unpack it and name the folder."
+                )
+            _unpack(path, folder, {*_names(recipe, "train"), *_names(recipe, "heldout")})
+    return Benchmark(recipe, folder)
+
+
+def _names(recipe: dict[str, Any], part: str) -> list[str]:
+    shards = recipe[part]
+    return [shards["pattern"].format(i) for i in range(shards["first"], shards["last"] + 1)]
+
+
+def _unpack(archive: Path, folder: Path, names: set[str]) -> None:
+    log.info(f"Unpacking {archive} to {folder}")
+    try:
+        with new_folder(folder, "") as draft, tarfile.open(archive, "r|gz") as members:
+            for member in members:
+                name = PurePosixPath(member.name).name
+                if name in names and member.isfile() and (source := members.extractfile(member)):
+                    with (draft / name).open("wb") as target:
+                        shutil.copyfileobj(source, target, 1 << 20)
+    except (tarfile.TarError, zlib.error) as error:
+        raise DamagedError(f"{archive} cannot be unpacked: {error}") from None

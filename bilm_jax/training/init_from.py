@@ -1,0 +1,46 @@
+"""Starting a new run from a trained model's weights."""
+
+import logging
+
+import numpy as np
+
+from bilm_jax.cluster.mesh import copied
+from bilm_jax.storage.stored_model import Arrays, StoredModel
+from bilm_jax.text.vocabulary import Vocabulary
+from bilm_jax.training.state import StateLayout, TrainState
+
+log = logging.getLogger(__name__)
+
+
+def start_from(model: StoredModel, layout: StateLayout, vocabulary: Vocabulary) -> TrainState:
+    """Whatever `model` lacks (a softmax, accumulators) starts as in a fresh run."""
+    weights = dict(model.weights)
+    accumulators = model.read_accumulators() if model.read_accumulators else {}
+    if model.read_softmax:
+        old, softmax = model.read_softmax()
+        weights |= softmax
+        _carry_by_word(weights, accumulators, old, vocabulary)
+    given = {f"weights.{name}": x for name, x in weights.items()}
+    given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
+    arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}
+    for name, x in given.items():
+        arrays[name] = (
+            layout.table.place(x) if ".softmax." in name else copied(layout.table.mesh, x)
+        )
+    return layout.from_named(arrays)
+
+
+def _carry_by_word(weights: Arrays, accumulators: Arrays, old: Vocabulary, new: Vocabulary) -> None:
+    """A new word was `<UNK>` until now, so it gets that row and a share of its probability."""
+    rows = old.ids(new.words)
+    unknown = rows == old.unk
+    for name in ("softmax.table", "softmax.bias"):
+        weights[name] = weights[name][rows]
+        if accumulators:
+            least = accumulators[name].min()
+            accumulators[name] = accumulators[name][rows]
+            accumulators[name][unknown & (np.arange(len(new)) != new.unk)] = least
+    weights["softmax.bias"][unknown] -= np.log(unknown.sum())
+    log.info(
+        f"Carried over the softmax rows of {len(new) - unknown.sum() + 1:,} of {len(new):,} words"
+    )

@@ -1,0 +1,62 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import h5py
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.storage import vector_file
+from tests import reference, tiny
+
+
+def test_blank_lines_keep_their_numbers(bilm, reference_export, tmp_path):
+    (tmp_path / "text").write_bytes(b"\r\nit was\r\n \r\nlate")
+    bilm("embed", reference_export, tmp_path / "text", "--out", tmp_path / "out.hdf5")
+    with h5py.File(tmp_path / "out.hdf5") as file:
+        assert [file[str(i)].shape for i in range(len(file))] == [(3, n, 16) for n in (0, 2, 0, 1)]
+    lines = map(json.loads, bilm("score", reference_export, tmp_path / "text").out.splitlines())
+    assert [len(line["backward"]) for line in lines] == [0, 3, 0, 2]
+
+
+@pytest.mark.parametrize("pool", [[], ["--pool", "mean", "--layers", "1,2", "--dtype", "float16"]])
+def test_an_interrupted_job_goes_on_where_it_stopped(
+    bilm, reference_export, tmp_path, monkeypatch, pool
+):
+    out, honest = tmp_path / "out.hdf5", vector_file.VectorFile.append
+    command = "embed", reference_export, reference.HELDOUT, "--out", out, *pool
+
+    def append(self, vectors):
+        if self.lines == 4:
+            raise KeyboardInterrupt
+        honest(self, vectors)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(vector_file, "PART_BYTES", 1)
+        patch.setattr(vector_file.VectorFile, "append", append)
+        assert bilm(*command).code == 130
+    assert not out.exists()
+    bilm(*command, "--state", "zero").refuses("unfinished work")
+    result = bilm(*command)
+    assert "9 lines, 94 tokens: about" in result.err and "Resuming at line 5" in result.err
+    assert [path.name for path in tmp_path.iterdir()] == ["out.hdf5"]
+    expected = bilm_jax.load(reference_export).embed(reference.sentences())
+    with h5py.File(out) as file:
+        for i, vectors in enumerate(expected):
+            if pool:
+                np.testing.assert_allclose(
+                    file["sentences"][i], vectors[1:].mean(1).ravel(), atol=1e-3
+                )
+            else:
+                np.testing.assert_allclose(file[str(i)], vectors, atol=1e-5)
+    bilm(*command).refuses("already exists")
+
+
+def test_mistakes_come_before_any_work(bilm, reference_export, tmp_path, monkeypatch):
+    embed = "embed", reference_export, "--out", tmp_path / "out.hdf5"
+    bilm(*embed, tiny.FIXTURES / "inputs/windows-1252.txt").refuses("line 1", "--encoding")
+    bilm(*embed, reference.HELDOUT, "--out", tmp_path / "out.csv").refuses(".hdf5")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    bilm(*embed, reference.HELDOUT).refuses("free", "--dtype float16")
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from bilm_jax.cluster.mesh import AXIS, DIVIDED, make_mesh
+from bilm_jax.launch.compiled import collectives
+from bilm_jax.model.recurrence import _over_time
+from tests import tiny
+
+
+def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_loop(bilm):
+    plan = bilm("plan", tiny.CONFIG, "--target", "local", "--json").json
+    assert (plan["chips"], plan["memory_source"], plan["fits"]) == (4, "compiler", True)
+    table_share = 793_471 * 8 // 4
+    assert 2 * 4 * table_share < plan["memory_per_chip"] < 4 * 4 * table_share
+    assert {"all-reduce", "all-to-all"} == {one["kind"] for one in plan["collectives"]}
+    assert not any(one["in_time_loop"] for one in plan["collectives"])
+    assert max(one["largest_array"] for one in plan["collectives"]) < table_share / 100
+
+
+def test_a_collective_in_a_time_loop_would_be_found():
+    def program(x):
+        return jax.lax.pmax(_over_time(5, lambda t, x: jax.lax.psum(jnp.sin(x), AXIS), x), AXIS)
+
+    mesh = make_mesh(jax.devices())
+    sharded = jax.shard_map(
+        program, mesh=mesh, in_specs=DIVIDED, out_specs=DIVIDED, check_vma=False
+    )
+    found = collectives(jax.jit(sharded).lower(jnp.ones((8, 3))).compile().as_text())
+    assert sorted((one.in_time_loop, one.largest_array) for one in found) == [(False, 6), (True, 6)]
+
+
+def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
+    plan = bilm("plan", "elmo", "--target", "h100:1", "--json").json
+    assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
+    assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
+    text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=65536").out
+    assert "does not fit. Lower train.global_batch" in text and "not a measurement" in text
+    bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
+    bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")

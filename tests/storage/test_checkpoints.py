@@ -1,0 +1,77 @@
+import errno
+import fcntl
+import shutil
+
+import numpy as np
+import pytest
+
+from bilm_jax.errors import BilmError
+from bilm_jax.storage.checksums import checksums
+from bilm_jax.storage.ownership import Ownership
+from bilm_jax.storage.run import Run
+from tests import reference, tiny
+
+
+def flip_a_weight(step):
+    needle = tiny.checkpoint(step.parents[1], step.name)["weights.lstm0.input_kernel"].tobytes()[:8]
+    holders = [path for path in step.rglob("*") if path.is_file() and needle in path.read_bytes()]
+    assert holders
+    for path in holders:
+        path.write_bytes(path.read_bytes().replace(needle, bytes([needle[0] ^ 1]) + needle[1:]))
+
+
+def truncate_data(step):
+    largest = max(step.rglob("d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+
+
+def change_metadata(step):
+    path = step / "_CHECKPOINT_METADATA"
+    path.write_text(path.read_text().replace('"skipped_steps": 0', '"skipped_steps": 1'))
+
+
+@pytest.mark.parametrize("damage", [flip_a_weight, truncate_data, change_metadata])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
+    trained, corpus, bilm, tmp_path, damage
+):
+    run = shutil.copytree(trained, tmp_path / "run")
+    damage(run / "checkpoints/20")
+    bilm("eval", run, reference.HELDOUT).refuses("checkpoints/20")
+    result = bilm(*tiny.train_arguments(corpus, run))
+    assert result.code == 0 and "warning" in result.err and "Resuming from step 15" in result.err
+    (aside,) = run.glob("checkpoints/20.damaged-*")
+    assert any(aside.rglob("d/*"))
+    tiny.assert_same_bits(tiny.checkpoint(run), tiny.checkpoint(trained))
+
+
+def test_with_no_sound_checkpoint_nothing_is_moved(trained, corpus, bilm, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    for step in (run / "checkpoints").iterdir():
+        truncate_data(step)
+    bilm(*tiny.train_arguments(corpus, run)).refuses("Every checkpoint is damaged")
+    assert tiny.steps(run) == [10, 15, 20] and len(tiny.metrics(run)) == 20
+
+
+def test_the_checksum_sees_any_flipped_bit_and_any_swap():
+    array = np.random.default_rng(0).normal(size=(5, 7)).astype(np.float32)
+    variants = [array, array[::-1].copy(), np.roll(array, 1, axis=1)]
+    for bit in range(32):
+        variants.append(array.copy())
+        variants[-1].view(np.uint32)[bit % 5, bit % 7] ^= np.uint32(1 << bit)
+    assert len({checksums({"x": variant})["x"] for variant in variants}) == len(variants)
+
+
+def test_without_file_locks_a_lease_keeps_a_second_job_out_until_the_first_dies(
+    tmp_path, monkeypatch
+):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "no locks on this file system")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    first = Ownership(Run(tmp_path), lease_s=2)
+    with pytest.raises(BilmError, match="Another job"):
+        Ownership(Run(tmp_path), lease_s=2)
+    first._released.set()  # it falls silent, as after a kill
+    second = Ownership(Run(tmp_path), lease_s=2)
+    second.release()
+    assert second.job in (tmp_path / "status.json").read_text()

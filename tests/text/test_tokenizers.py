@@ -1,0 +1,100 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.corpus.store import open_corpus
+from bilm_jax.text import reader
+from bilm_jax.text.tokenizers import Tokenizer
+from tests import reference, tiny
+
+WORDS = Tokenizer("words", split_sentences=True)
+TRAIN = reference.FOLDER / "train.txt"
+
+
+@pytest.mark.parametrize(
+    "paragraph, expected",
+    [
+        (
+            "Mr. Lee didn't pay $3.50, sadly. Why?",
+            ["Mr . Lee didn't pay $ 3.50 , sadly .", "Why ?"],
+        ),
+        ("Привет, мир! Всё хорошо.", ["Привет , мир !", "Всё хорошо ."]),
+        ("我们喜欢语言。他是学生。", ["我们 喜欢 语言 。", "他是 学生 。"]),
+        ("नमस्ते दुनिया। यह हिन्दी है।", ["नमस्ते दुनिया ।", "यह हिन्दी है ।"]),
+        ("a line\u2028goes on", ["a line goes on"]),
+    ],
+)
+def test_words_and_sentences(paragraph, expected):
+    assert [" ".join(WORDS.tokenize(s)) for s in WORDS.sentences([paragraph])] == expected
+
+
+def test_nfc_is_optional():
+    assert Tokenizer(nfc=True).tokenize("cafe\u0301") == ["caf\xe9"] != WORDS.tokenize("cafe\u0301")
+
+
+@pytest.mark.parametrize("language, least", [("ru", 0.9), ("zh", 0.7)])
+def test_words_agree_with_universal_dependencies(language, least, record_property):
+    path = tiny.SHARED_DATA / f"multilingual/{language}_gsd-ud-test.conllu.gz"
+    if not path.exists():
+        pytest.skip("the Universal Dependencies test files are not here")
+
+    def spans(tokens):
+        ends = np.cumsum([len("".join(token.split())) for token in tokens]).tolist()
+        return set(zip([0, *ends], ends, strict=False))
+
+    shared = total = 0
+    for entry in gzip.decompress(path.read_bytes()).decode().strip().split("\n\n"):
+        rows = entry.split("\n")
+        text = next(row[9:] for row in rows if row.startswith("# text = "))
+        gold = spans([row.split("\t")[1] for row in rows if row.split("\t")[0].isdecimal()])
+        ours = spans(WORDS.tokenize(text))
+        shared, total = shared + len(gold & ours), total + len(gold) + len(ours)
+    record_property("f1", 2 * shared / total)
+    assert 2 * shared / total > least
+
+
+def test_worker_processes_give_the_same_corpus(bilm, tmp_path, monkeypatch):
+    bilm("prepare", TRAIN, "--tokenizer", "words", "--out", tmp_path / "one")
+    monkeypatch.setattr(reader, "BLOCK_CHARACTERS", 200)
+    bilm("prepare", TRAIN, "--tokenizer", "words", "--out", tmp_path / "many")
+    assert open_corpus(tmp_path / "one").fingerprint == open_corpus(tmp_path / "many").fingerprint
+
+
+def test_sentencepiece_travels_from_corpus_to_exports(bilm, tmp_path):
+    corpus, run, text = tmp_path / "corpus", tmp_path / "run", tmp_path / "text"
+    bilm("prepare", TRAIN, "--tokenizer", "sentencepiece", "--max-vocab", 320, "--out", corpus)
+    bilm(
+        "prepare",
+        TRAIN,
+        "--sentencepiece-model",
+        corpus / "tokenizer.model",
+        "--out",
+        tmp_path / "again",
+    )
+    assert open_corpus(corpus).fingerprint == open_corpus(tmp_path / "again").fingerprint
+    assert bilm(*tiny.train_arguments(corpus, run, "train.steps=2", "eval.every_steps=0")).code == 0
+
+    text.write_text("the  harbour 東京\n", "utf-8")
+    result = bilm("eval", run, text, "--json").json
+    assert result["oov_rate"] == 0 and result["targets"] > 8
+    loss = np.log(result["perplexity"]) * result["targets"]
+    assert np.log(result["perplexity_per_word"]) == pytest.approx(loss / 4)
+    assert np.log(result["perplexity_per_byte"]) == pytest.approx(loss / 19)
+
+    pieces = json.loads(bilm("score", run, text).out)["tokens"]
+    for kind in ("native", "hdf5"):
+        bilm("export", run, "--out", tmp_path / kind, "--format", kind)
+        model = bilm_jax.load(tmp_path / kind)
+        assert model.tokenize("the harbour 東京") == pieces
+    (each,), (pooled,) = model.embed([pieces]), model.embed([pieces], pool="words")
+    assert pooled.shape == (3, 3, 16)
+    np.testing.assert_allclose(pooled[:, 2], each[:, -7:].mean(axis=1), atol=1e-6)
+
+
+def test_sentencepiece_mistakes(bilm, tmp_path):
+    prepare = "prepare", TRAIN, "--out", tmp_path / "corpus"
+    bilm(*prepare, "--tokenizer", "sentencepiece", "--max-vocab", 50).refuses("--max-vocab")
+    bilm(*prepare, "--sentencepiece-model", TRAIN).refuses("not a SentencePiece model")
