@@ -16,7 +16,7 @@ lint: .venv/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The slow checks. Each one that needs something absent (root, Slurm, gcloud, libtpu) says so.
+# The slow checks. One that needs something absent (root, Slurm, gcloud, libtpu) says so.
 drills: .venv/dev.done
 	$(BIN)/pytest -m drill -rs $(ARGS)
 

@@ -55,7 +55,8 @@ def measure_prepare(text: Path, corpus: Path) -> dict[str, float]:
 
 
 def measure_batches(path: Path) -> dict[str, float]:
-    """Whole batches for `elmo`: rows, character ids and negatives, from one thread."""
+    """For `elmo`: its rows of word ids alone, and whole batches, which add character ids,
+    negatives and the transfer to the device."""
     import jax
 
     from bilm_jax.cluster.mesh import make_mesh
@@ -66,16 +67,21 @@ def measure_batches(path: Path) -> dict[str, float]:
     batches = Batches(corpus, rows := Rows(corpus.train, config.train, 0), config, mesh)
     batches.at(SEEK_TO)
     seek_s, epoch = time.perf_counter() - began, rows.steps_per_epoch
+    began = time.perf_counter()
+    for step in range(SEEK_TO, SEEK_TO + 1000):
+        rows.read(step, range(config.train.global_batch))
+    rows_s = (time.perf_counter() - began) / 1000
     end, times = (SEEK_TO // epoch + 1) * epoch, []
-    for step in range(end - 2500, end + 500):  # the next shuffle runs meanwhile
+    for step in range(end - 1500, end + 500):  # the next shuffle runs meanwhile
         began = time.perf_counter()
         batches.at(step)
         times.append(time.perf_counter() - began)
     return {
         "open_and_seek_s": seek_s,
-        "batch_tokens_per_s": config.train.tokens_per_step / float(np.mean(times[1500:])),
+        "row_tokens_per_s": config.train.tokens_per_step / rows_s,
+        "batch_tokens_per_s": config.train.tokens_per_step / float(np.mean(times[1000:])),
         "median_batch_ms": 1000 * float(np.median(times)),
-        "first_batch_of_epoch_ms": 1000 * times[2500],
+        "first_batch_of_epoch_ms": 1000 * times[1500],
         "slowest_batch_ms": 1000 * max(times),
     }
 

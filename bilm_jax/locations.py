@@ -1,6 +1,8 @@
 """Where things are kept, on disk or on gs://, and how they get there whole."""
 
 import contextlib
+import fcntl
+import glob
 import hashlib
 import os
 import re
@@ -77,8 +79,15 @@ def new_folder(out: PathLike, manifest: str) -> Iterator[Path]:
     target = locate(out)
     refuse_existing(target)
     beside = Path(tempfile.gettempdir()) if is_remote(target) else Path(target).resolve().parent
+    for earlier in beside.glob(f".{glob.escape(target.name)}.????????.partial"):
+        with contextlib.suppress(OSError):  # its writer is alive, or it is not ours to remove
+            os.close(_hold(earlier))
+            shutil.rmtree(earlier)
     draft = beside / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
     draft.mkdir(parents=True)
+    held = contextlib.ExitStack()
+    with contextlib.suppress(OSError):  # where folders cannot be locked, none is ever removed
+        held.callback(os.close, _hold(draft))
     try:
         yield draft
         refuse_existing(target)
@@ -89,6 +98,18 @@ def new_folder(out: PathLike, manifest: str) -> Iterator[Path]:
             draft.replace(Path(target).resolve())
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        held.close()
+
+
+def _hold(folder: Path) -> int:
+    """A lock that ends with its process, and so tells a live draft from one that a kill left."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def copy_file(source: PathLike, target: PathLike) -> None:

@@ -33,7 +33,9 @@ def train_arguments(corpus, run, *settings, config=CONFIG):
 
 def spawn(arguments, log, devices=1, environment=(), prefix=("-m", "bilm_jax"), **options):
     """The command as a real process, with its output in the file `log`."""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | dict(environment)
+    # These processes live for seconds, nearly all of which optimising machine code would take.
+    quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = os.environ | quick | dict(environment)
     with open(log, "ab") as file:
         command = [sys.executable, *prefix, *map(str, arguments)]
         return subprocess.Popen(command, env=environment, stdout=file, stderr=file, **options)

@@ -12,7 +12,8 @@ import torch
 
 _UNRELATED = (
     "_jsonnet base58 cached_path cached_path.util dill fairscale huggingface_hub lmdb "
-    "more_itertools nltk spacy spacy.cli spacy.cli.download spacy.language spacy.tokens transformers"
+    "more_itertools nltk spacy spacy.cli spacy.cli.download spacy.language spacy.tokens "
+    "transformers"
 )
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from bilm_jax.cluster.runtime import keep_freed_memory
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.inference.model import Engine, Model
 from bilm_jax.inference.scoring import total_losses
@@ -56,5 +55,4 @@ def _read(text: str) -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -66,3 +67,9 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def show(arguments: argparse.Namespace, result: dict[str, Any], text: str) -> None:
+    """JSON has no infinity, so a figure that is not finite becomes null."""
+    plain = json.loads(json.dumps(result), parse_constant=lambda name: None)
+    print(json.dumps(plain) if arguments.json else text)

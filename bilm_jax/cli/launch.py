@@ -64,7 +64,8 @@ def add_commands(commands: Any) -> None:
 
 def _add_place(places: Any, name: str, summary: str) -> Any:
     add = shared.add_command(places, name, _launch, summary).add_argument
-    add("--max-restarts", type=shared.natural, default=10, metavar="N", help="default: 10")
+    most = 10 if name == "local" else 50  # elsewhere, preemptions and time limits count too
+    add("--max-restarts", type=shared.natural, default=most, metavar="N", help=f"default: {most}")
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("command", nargs="+", metavar="-- train ...")
     return add
@@ -108,7 +109,7 @@ def _status(arguments: argparse.Namespace) -> None:
         "host": "Last sign of life: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
     }
     known = [line.format(**status) for key, line in lines.items() if status[key] is not None]
-    print(json.dumps(status) if arguments.json else "\n".join(known))
+    shared.show(arguments, status, "\n".join(known))
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -122,7 +123,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     from bilm_jax.launch.plan import plan  # only now, since the target sets up JAX
 
     result = plan(config, target, corpus)
-    print(json.dumps(result) if arguments.json else _describe(result))
+    shared.show(arguments, result, _describe(result))
 
 
 def _describe(plan: dict[str, Any]) -> str:

@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+    # Orbax logs a traceback for every array of a checkpoint that it cannot read or write.
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)

@@ -34,7 +34,7 @@ def _run(arguments: argparse.Namespace) -> None:
     given = {f.name: vars(arguments)[f.name] for f in fields(PrepareRequest) if f.name != "reading"}
     reading = ReadOptions(arguments.encoding, arguments.text_field)
     report = prepare_request(PrepareRequest(**given, reading=reading))
-    print(json.dumps(report) if arguments.json else describe(report))
+    shared.show(arguments, report, describe(report))
 
 
 def describe(report: dict[str, Any]) -> str:

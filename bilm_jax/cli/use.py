@@ -54,11 +54,10 @@ def _numbers(text: str) -> list[int]:
 
 
 def _engine(arguments: argparse.Namespace) -> "Engine":
-    from bilm_jax.cluster.runtime import keep_freed_memory, use_compilation_cache
+    from bilm_jax.cluster.runtime import use_compilation_cache
     from bilm_jax.inference.model import Engine
     from bilm_jax.storage.models import open_model
 
-    keep_freed_memory()
     use_compilation_cache()
     return Engine(open_model(arguments.model, arguments.step))
 
@@ -76,7 +75,7 @@ def _eval(arguments: argparse.Namespace) -> None:
     else:
         result = evaluate(_engine(arguments), sources, arguments.state, arguments.streams)
         text = _describe(result)
-    print(json.dumps(result) if arguments.json else text)
+    shared.show(arguments, result, text)
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -28,7 +28,7 @@ def local_places(mesh: Mesh) -> list[int]:
 def from_local(mesh: Mesh, arrays: Any) -> Any:
     """Arrays divided along their first axis, from this process's part of each."""
     sharding = NamedSharding(mesh, DIVIDED)
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), arrays)
+    return jax.make_array_from_process_local_data(sharding, arrays)
 
 
 def to_local(array: jax.Array) -> np.ndarray:

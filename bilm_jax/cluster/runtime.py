@@ -5,6 +5,7 @@ import ctypes
 import glob
 import os
 import platform
+from importlib.util import find_spec
 
 from bilm_jax.locations import cache_folder
 
@@ -26,8 +27,12 @@ def use_compilation_cache() -> None:
 
 def keep_freed_memory() -> None:
     """On CPU a step allocates its working memory afresh. glibc would hand it back to the kernel
-    each time, and then fault every page in again."""
-    if platform.libc_ver()[0] == "glibc":
+    each time, and then fault every page in again. Keeping it costs a few times that memory in
+    fragments, which only a small model can afford."""
+    # Asking JAX would start its threads, which must not allocate before this is set.
+    accelerated = any(map(find_spec, ("libtpu", "jax_plugins")))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerated
+    if on_cpu and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             libc.mallopt(option, value)

@@ -1,5 +1,6 @@
 """The sampled softmax's negatives: log-uniform draws from a frequency-sorted vocabulary."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,22 +20,28 @@ def draw_negatives(
 ) -> Draw:
     """Draws id k with probability ln((k + 2) / (k + 1)) / ln(V + 1) until `count` differ."""
     random = generator(seed, Purpose.NEGATIVES, step, block, direction)
-    drawn = np.empty(0, np.int64)
+    drawn, first_try = np.empty(0, np.intp), np.empty(vocabulary, np.int32)
     while True:
-        uniform = random.random_sample(max(3 * count, len(drawn)))
-        more = np.exp(uniform * np.log(vocabulary + 1)).astype(np.int64) - 1
-        drawn = np.concatenate([drawn, np.minimum(more, vocabulary - 1)])
-        # One plain sort of (id, try) pairs finds each id's first try, faster than np.unique.
-        pairs = np.sort(drawn << 32 | np.arange(len(drawn)))
-        firsts = pairs[np.diff(pairs >> 32, prepend=-1) != 0] & 0xFFFFFFFF
-        if len(firsts) >= count:
-            last = np.partition(firsts, count - 1)[count - 1]
-            return Draw(drawn[firsts[firsts <= last]].astype(np.int32), int(last) + 1)
+        more = random.random_sample(max(9 * count // 4, len(drawn)))
+        more *= np.log(vocabulary + 1)
+        drawn = np.concatenate([drawn, np.minimum(np.exp(more).astype(np.intp), vocabulary) - 1])
+        tries = np.arange(len(drawn), dtype=np.int32)
+        first_try[drawn[::-1]] = tries[::-1]  # of several writes to one place, the last stands
+        firsts = np.flatnonzero(first_try[drawn] == tries)[:count]
+        if len(firsts) == count:
+            return Draw(drawn[firsts].astype(np.int32), int(firsts[-1]) + 1)
 
 
 def log_expected_count(
     ids: Int[np.ndarray, "*shape"], tries: int | np.ndarray, vocabulary: int
 ) -> Float[np.ndarray, "*shape"]:
     """ln(1 - (1 - p)^tries): what is taken off an id's logit for its chance of being drawn."""
-    probability = np.log1p(1 / (ids + 1.0)) / np.log(vocabulary + 1)
-    return np.log(-np.expm1(tries * np.log1p(-probability))).astype(np.float32)
+    return np.log(
+        -np.expm1(np.asarray(tries, np.float32) * _log_chance_of_missing(vocabulary)[ids])
+    )
+
+
+@lru_cache(maxsize=2)
+def _log_chance_of_missing(vocabulary: int) -> Float[np.ndarray, " vocab"]:
+    probability = np.log1p(1 / np.arange(1, vocabulary + 1)) / np.log(vocabulary + 1)
+    return np.log1p(-probability).astype(np.float32)

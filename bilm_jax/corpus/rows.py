@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bilm_jax.config.schema import TrainConfig
-from bilm_jax.corpus.seeds import Purpose, generator
+from bilm_jax.corpus.seeds import Purpose, generator, permutation
 from bilm_jax.corpus.sentences import Sentences, Stream
 from bilm_jax.errors import BilmError
 
@@ -58,6 +58,5 @@ class Rows:
         return [self._shuffler.submit(self._shuffle, epoch, direction) for direction in (0, 1)]
 
     def _shuffle(self, epoch: int, direction: int) -> Stream:
-        order = np.arange(len(self._sentences), dtype=np.int32)
-        generator(self._seed, Purpose.SHUFFLE, epoch, direction).shuffle(order)
+        order = permutation(len(self._sentences), self._seed, Purpose.SHUFFLE, epoch, direction)
         return Stream(self._sentences, order)

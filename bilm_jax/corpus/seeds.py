@@ -15,3 +15,14 @@ class Purpose(IntEnum):
 def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.RandomState:
     # NumPy keeps RandomState's algorithms fixed across releases, but not Generator's.
     return np.random.RandomState(np.random.PCG64([seed, purpose, *indices]))
+
+
+def permutation(size: int, seed: int, purpose: Purpose, *indices: int) -> np.ndarray:
+    """By sorting random keys: NumPy's own shuffle would hold the interpreter lock for seconds."""
+    keys = np.random.PCG64([seed, purpose, *indices]).random_raw(size)
+    low = np.uint64((1 << size.bit_length()) - 1)
+    keys &= ~low
+    keys |= np.arange(size, dtype=np.uint32)
+    keys.sort()
+    keys &= low
+    return keys.astype(np.int32)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,8 +125,6 @@ def _cached(remote: str, manifest: dict[str, Any]) -> Path:
     folder = cache_folder("corpora") / Path(manifest["fingerprint"]).name
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):
-                shutil.rmtree(abandoned)
             log.info(f"Copying {remote} to {folder}")
             with new_folder(folder, MANIFEST) as draft:
                 for name, file in manifest["files"].items():

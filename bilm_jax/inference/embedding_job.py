@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from bilm_jax.errors import BilmError
 from bilm_jax.inference.lines import tokenized_lines
-from bilm_jax.inference.model import TOKEN_BUDGET, Engine, Model, Pool, Start
+from bilm_jax.inference.model import TOKEN_BUDGET, Engine, Model, Pool, Start, check_length
 from bilm_jax.locations import PathLike, is_remote, locate
 from bilm_jax.storage.vector_file import VectorFile
-from bilm_jax.text.sources import Source, repeatable
+from bilm_jax.text.sources import Source, names, repeatable
 
 _HDF5_BYTES_PER_LINE = 500
 
@@ -53,6 +53,7 @@ def embed_to_file(
         for sentence in tokenized_lines(model, sources):
             digest.update(" ".join([*sentence, "\n"]).encode())
             lines, tokens = lines + 1, tokens + len(sentence)
+            check_length(len(sentence), f"{names(sources)}: line {lines}")
         for name in sorted(engine.source.weights):
             digest.update(zlib.crc32(engine.source.weights[name].data).to_bytes(4))
         size = lines * sample.nbytes if pooled else tokens * sample.nbytes

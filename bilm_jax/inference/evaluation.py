@@ -20,6 +20,8 @@ from bilm_jax.text.benchmark import read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
 from bilm_jax.text.sources import Source, names, read_all
 
+_MAX_STREAMS = 4096
+
 log = logging.getLogger(__name__)
 
 
@@ -30,6 +32,8 @@ def evaluate(
     streams: int = DEFAULT_STREAMS,
 ) -> dict[str, Any]:
     """The object that `bilm eval --json` prints."""
+    if streams > _MAX_STREAMS:
+        raise BilmError(f"--streams is {streams:,}, more than the limit of {_MAX_STREAMS:,}.")
     vocabulary, head = engine.softmax
     indexer, spaced_words, spaced_bytes, unknown = Indexer(engine.source.tokenizer), 0, 0, 0
     with tempfile.TemporaryDirectory() as scratch:

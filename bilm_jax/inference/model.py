@@ -31,6 +31,7 @@ Start = Literal["warm", "zero"]
 Pool = Literal["words", "mean", "max"]
 
 TOKEN_BUDGET = 16_000
+MAX_EMBEDDED_TOKENS = 100_000  # in one sentence, whose vectors must be in memory together
 
 
 class Engine:
@@ -151,6 +152,7 @@ class Model:
 
     def _vectors(self, block: list[list[str]], state: Start, layers: list[int]) -> list[np.ndarray]:
         text = Sentences.of(block)
+        check_length(int(text.lengths.max()), "A sentence")
         vectors = np.empty((len(layers), text.words, 2, self.dim // 2), np.float32)
         for window in self._engine.network.read(Lanes.packed(text), state):
             words = window.place > 0
@@ -179,6 +181,14 @@ def load(model: PathLike, step: int | str | None = None) -> Model:
     """Opens a run, an export, or anyone's ELMo weights. For a run, `step` is a checkpoint's step
     or `"best"`; the latest is the default."""
     return Model(Engine(open_model(model, step)))
+
+
+def check_length(tokens: int, what: str) -> None:
+    if tokens > MAX_EMBEDDED_TOKENS:
+        raise BilmError(
+            f"{what} has {tokens:,} tokens, more than the limit of {MAX_EMBEDDED_TOKENS:,} for "
+            "embedding. Split it into sentences."
+        )
 
 
 def _blocks(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:

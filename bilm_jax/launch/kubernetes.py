@@ -29,7 +29,7 @@ class KubernetesJob:
     service_account: str | None = None
     volumes: Sequence[str] = ()
     """Each is `CLAIM:PATH`."""
-    max_restarts: int = 10
+    max_restarts: int = 50
 
     def describe(self) -> str:
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", self.name):

@@ -30,7 +30,7 @@ class SlurmJob:
     setup: Sequence[str] = ()
     sbatch: Sequence[str] = ()
     chain: bool = False
-    max_restarts: int = 10
+    max_restarts: int = 50
 
     def describe(self) -> str:
         if self.task_per == "gpu" and not self.gpus_per_node:

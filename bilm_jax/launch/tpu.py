@@ -49,7 +49,7 @@ class TpuJob:
     project: str | None = None
     runtime: str | None = None
     spot: bool = False
-    max_restarts: int = 10
+    max_restarts: int = 50
     _mark: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
     """A label on the slice, so that no slice but this launcher's own is ever deleted."""
 

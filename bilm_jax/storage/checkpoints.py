@@ -125,16 +125,18 @@ class Checkpoints:
         except (MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file
-            cause = str(error.__cause__ or error).split("[")[0].strip()[:300]
-            if re.search(_NOT_DAMAGE, cause):
+            cause = re.split(r" \[|\n", str(error.__cause__ or error))[0][:300]
+            if re.search(_NOT_DAMAGE, f"{error} {error.__cause__}"):
                 raise OSError(f"{self.path(step)} cannot be read now: {cause}") from error
-            raise DamagedError(f"{self.path(step)} cannot be read: {cause}") from error
+            raise DamagedError(f"{self.path(step)} cannot be read ({cause}).") from error
 
 
 def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException:
     cause: BaseException | None = error
     while cause is not None:
-        if full := re.search("No space left|quota exceeded|File too large", str(cause)):
+        if full := re.search(
+            "ENOSPC|EDQUOT|EFBIG|No space left|quota exceeded|File too large", str(cause)
+        ):
             return BilmError(
                 f"The disk is full ({full[0]}): {path} could not be written. Earlier checkpoints "
                 "are whole. Free some space or lower checkpoint.keep, then run the same command."

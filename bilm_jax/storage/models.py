@@ -58,6 +58,7 @@ def _open_file(path: Path, options: Path | None) -> StoredModel:
 def _open_folder(folder: Path, name: str) -> StoredModel:
     entries = [x for x in sorted(folder.iterdir()) if not x.name.startswith((".", "__MACOSX"))]
     names, weights = {x.name for x in entries}, [x for x in entries if x.suffix in (".hdf5", ".h5")]
+    weights = [x for x in weights if "weights" in x.name] or weights
     if native.MANIFEST in names:
         return native.read_native(folder)
     if bilm_tf_checkpoint.checkpoint_steps(folder):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from bilm_jax.config.schema import ModelConfig
+from bilm_jax.config.keys import flatten, override
+from bilm_jax.config.schema import Config
 from bilm_jax.errors import DamagedError
 from bilm_jax.formats import read_manifest, write_manifest
 from bilm_jax.locations import sha256
@@ -42,7 +43,7 @@ def write_native(model: StoredModel, folder: Path) -> None:
 
 def read_native(folder: Path) -> StoredModel:
     manifest = read_manifest(folder / MANIFEST, "export")
-    config = ModelConfig.model_validate(manifest["model"])
+    config = override(Config(), flatten({"model": manifest["model"]}), str(folder / MANIFEST)).model
 
     def checked(name: str) -> Path:
         if not (folder / name).is_file() or sha256(folder / name) != manifest["sha256"][name]:

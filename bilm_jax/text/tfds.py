@@ -1,12 +1,15 @@
 """Text from TensorFlow Datasets, in either of its file formats, without TensorFlow."""
 
+import contextlib
 import os
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import google_crc32c
 import numpy as np
+import requests
 from etils import epath
 
 from bilm_jax.errors import BilmError, DamagedError
@@ -99,7 +102,12 @@ def _prepare(builder: Any, text: str) -> Any:
         builder = _lm1b_builder(type(builder))()
     try:
         config = tfds.download.DownloadConfig(try_download_gcs=False)
-        builder.download_and_prepare(file_format="array_record", download_config=config)
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare(file_format="array_record", download_config=config)
+    except (tfds.download.DownloadError, requests.RequestException) as error:
+        raise BilmError(
+            f"{text} is not in TFDS_DATA_DIR, and its download failed: {error}"
+        ) from None
     except ImportError as error:
         raise BilmError(
             f"{text} is not prepared yet, and its builder lacks a package: {error}. "

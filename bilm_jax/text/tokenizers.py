@@ -1,5 +1,6 @@
 """From lines to sentences of tokens."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ WORD_MARK = "\u2581"
 
 # Unicode's rules are the same for every script; this locale adds that "Mr." ends no sentence.
 _LOCALE = "en@ss=standard"
+_RUNS = frozenset("-.`'")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Tokenizer:
         if self.kind == "words":
             from icu4py.breakers import WordBreaker
 
-            return " ".join(WordBreaker(" ".join(words), _LOCALE)).split()
+            # ICU breaks between all marks. Those typed as a run, like -- and ..., stay one.
+            segments = itertools.groupby(WordBreaker(" ".join(words), _LOCALE))
+            return " ".join(("" if s in _RUNS else " ").join(run) for s, run in segments).split()
         return " ".join(self.processor.encode(" ".join(words), out_type=str)).split()
 
     def sentences(self, records: Iterable[str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -88,6 +88,7 @@ class BatchShape:
         draw: Callable[[int, int], Draw],
     ) -> Batch:
         """The batch of the device at `place`; `draw(block, direction)` gives negatives."""
+        words = pack_words(inputs, spellings, self.config.model.encoder.max_characters, self.groups)
         firsts = range(place * self.rows, (place + 1) * self.rows, self.draw_rows)
         targets = by_draw(targets, len(firsts))
         if self.config.softmax.negatives is None:
@@ -98,10 +99,9 @@ class BatchShape:
             negatives = np.array([[one.ids for one in row] for row in draws], np.int32)
             tries = np.array([[[one.tries] for one in row] for row in draws])
             correct = partial(log_expected_count, tries=tries, vocabulary=self.vocabulary)
-        max_characters = self.config.model.encoder.max_characters
         return Batch(
             step=np.int32(step),
-            words=pack_words(inputs, spellings, max_characters, self.groups),
+            words=words,
             targets=Candidates(targets, correct(targets)),
             negatives=Candidates(negatives, correct(negatives)),
         )
@@ -120,6 +120,7 @@ def to_devices(mesh: Mesh, parts: Sequence[Batch]) -> Batch:
 class Batches:
     def __init__(self, corpus: Corpus, rows: Rows, config: Config, mesh: Mesh) -> None:
         self._corpus, self._rows, self._mesh = corpus, rows, mesh
+        self._samplers = ThreadPoolExecutor(4, "negatives")
         samples = rows.sample(config.train.global_batch // mesh.size)
         self.shape = BatchShape.fitting(
             samples, corpus.train.spellings, config, len(corpus.vocabulary), mesh.size
@@ -128,9 +129,16 @@ class Batches:
     def local_parts(self, step: int) -> list[Batch]:
         """Reads only the rows of this process's devices."""
         shape, corpus, parts = self.shape, self._corpus, []
-        negatives, seed = shape.config.softmax.negatives or 0, shape.config.seed
-        draw = cache(partial(draw_negatives, shape.vocabulary, negatives, seed, step))
-        for place in local_places(self._mesh):
+        places, negatives = local_places(self._mesh), shape.config.softmax.negatives or 0
+        own = range(places[0] * shape.rows, (places[-1] + 1) * shape.rows, shape.draw_rows)
+        start = partial(self._samplers.submit, draw_negatives, shape.vocabulary, negatives)
+        blocks = {row // shape.block_rows for row in own} if negatives else set()
+        draws = {(b, d): start(shape.config.seed, step, b, d) for b in blocks for d in (0, 1)}
+
+        def draw(block: int, direction: int) -> Draw:
+            return draws[block, direction].result()
+
+        for place in places:
             rows = range(place * shape.rows, (place + 1) * shape.rows)
             inputs, types = self._rows.read(step, rows)
             spellings, targets = corpus.train.spellings, corpus.target_ids(types)

@@ -31,6 +31,11 @@ from bilm_jax.training.signals import Signals
 from bilm_jax.training.state import StateLayout, TrainState
 from bilm_jax.training.step import StepResult, make_step
 
+_LOST_FROM_ZERO = (
+    "Held-out perplexity is worse than guessing. If the loss looks normal, the model goes astray "
+    "from a zero state, which training shows it only once: see train.state_resets in the docs."
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -98,6 +103,9 @@ class Loop:
         step, place = self.at.step, cache(partial(_place, self.layout.table.mesh))
         train_step = self._compile(place(Requests()))
         running: deque[StepResult] = deque()
+        # One step stays in flight while the one before is read, so that devices never wait for
+        # the host. A lone CPU process is its own device, and gains nothing from that.
+        in_flight = int(self.compute.accelerator or jax.process_count() > 1)
         with contextlib.closing(self.batches.starting_at(step)) as batches:
             while running or not self._outcome():
                 with self.watchdog.expect("reading a batch"):
@@ -106,10 +114,9 @@ class Loop:
                     self.state, result = train_step(self.state, batch, place(self._requests()))
                 step += 1
                 running.append(result)
-                # One step stays in flight while the one before is read, so the device never waits.
-                while len(running) > (0 if self._pauses_at(step) else 1):
+                while len(running) > (0 if self._pauses_at(step) else in_flight):
                     self._observe(running.popleft())
-                if not running:
+                if not running and self._pauses_at(step):
                     self._pause()
 
     def _compile(self, requests: jax.Array) -> Any:
@@ -182,6 +189,8 @@ class Loop:
                 self.state, self.corpus, table, self.compute, limit, progress
             )
             self.perplexities[step] = figures[0] if math.isfinite(figures[0]) else math.inf
+            if max(figures) > 2 * table.words:
+                log.warning(_LOST_FROM_ZERO)
             if self.reporter:
                 self.reporter.evaluation(step, *figures)
                 self.reporter.restart_clock(step)

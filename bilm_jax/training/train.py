@@ -1,15 +1,19 @@
 """Training from start to finish, as `bilm train` does it."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bilm_jax.cluster import runtime
 from bilm_jax.locations import PathLike
+from bilm_jax.storage.stored_model import dense_shapes
 from bilm_jax.training.request import resolve
 from bilm_jax.training.signals import catch_signals
 
 if TYPE_CHECKING:
     from bilm_jax.training.loop import Outcome
+
+_SMALL_MODEL = 20_000_000  # parameters
 
 
 def train(
@@ -22,7 +26,8 @@ def train(
     """Starts the run in `out`, or resumes it."""
     with catch_signals() as signals:
         request = resolve(config, data, out, assignments, init_from)
-        runtime.keep_freed_memory()
+        if sum(map(math.prod, dense_shapes(request.record.config.model).values())) < _SMALL_MODEL:
+            runtime.keep_freed_memory()
         runtime.use_compilation_cache()
         from bilm_jax.training.job import run_job  # a mistake is reported without waiting for JAX
 

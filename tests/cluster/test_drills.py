@@ -18,7 +18,9 @@ pytestmark = pytest.mark.drill
 def test_twenty_kills_at_random_moments_change_no_bit(corpus, tmp_path, record_property):
     run, log, chance = tmp_path / "run", tmp_path / "log", random.Random(0)
     settings = *jobs.ENDLESS, "checkpoint.every_steps=10", "eval.every_steps=40"
-    launcher = jobs.launch(2, tiny.train_arguments(corpus, run, *settings), log, "--max-restarts", 20)
+    launcher = jobs.launch(
+        2, tiny.train_arguments(corpus, run, *settings), log, "--max-restarts", 20
+    )
     in_a_save = 0
     for kill in range(20):
         tiny.wait_until(lambda kill=kill: log.read_text().count("Restarting") == kill)
@@ -61,7 +63,10 @@ def test_a_frozen_leader_is_noticed_within_the_default_timeout(corpus, tmp_path,
 
 def test_a_disk_that_really_fills(trained, corpus, bilm, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk]).returncode:
+    if (
+        os.geteuid()
+        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk]).returncode
+    ):
         pytest.skip("mounting a small disk takes root")
     try:
         run = shutil.copytree(trained, disk / "run")

@@ -44,8 +44,9 @@ def test_signals_lose_no_step_and_a_kill_changes_no_bit(corpus, bilm, tmp_path):
 
 
 def test_a_lone_process_saves_on_sigterm_and_exits_75(corpus, tmp_path):
+    settings = *jobs.ENDLESS, "cluster.deterministic=true"  # XLA would abort on a wrong flag
     process = tiny.spawn(
-        tiny.train_arguments(corpus, tmp_path / "run", *jobs.ENDLESS), tmp_path / "log"
+        tiny.train_arguments(corpus, tmp_path / "run", *settings), tmp_path / "log"
     )
     jobs.wait_for_step(tmp_path / "run", 3)
     process.terminate()

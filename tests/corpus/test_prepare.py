@@ -41,17 +41,8 @@ def test_the_clean_file(prepared):
 @pytest.mark.parametrize(
     "name",
     [
-        "blank-lines.txt",
-        "bom.txt",
-        "cr.txt",
-        "crlf.txt",
-        "gzip-without-suffix",
-        "spaces.txt",
-        "text.bz2",
-        "text.jsonl",
-        "text.xz",
-        "unicode-spaces.txt",
-        "utf16.txt",
+        *("blank-lines.txt", "bom.txt", "cr.txt", "crlf.txt", "spaces.txt", "unicode-spaces.txt"),
+        *("utf16.txt", "gzip-without-suffix", "text.bz2", "text.xz", "text.jsonl"),
     ],
 )
 def test_files_as_people_save_them(prepared, name):
@@ -206,6 +197,7 @@ def test_an_interrupted_run_leaves_no_corpus(bilm, tmp_path, stop):
     process.communicate(timeout=30)
     assert not out.exists() and not list(out.parent.rglob("corpus.json"))
     assert bilm("prepare", CLEAN, "--out", out).code == 0
+    assert list(out.parent.iterdir()) == [out]
 
 
 def test_a_damaged_or_newer_corpus_is_refused(prepared, bilm, tmp_path):

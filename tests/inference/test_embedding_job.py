@@ -57,6 +57,9 @@ def test_mistakes_come_before_any_work(bilm, reference_export, tmp_path, monkeyp
     embed = "embed", reference_export, "--out", tmp_path / "out.hdf5"
     bilm(*embed, tiny.FIXTURES / "inputs/windows-1252.txt").refuses("line 1", "--encoding")
     bilm(*embed, reference.HELDOUT, "--out", tmp_path / "out.csv").refuses(".hdf5")
+    (long := tmp_path / "long").write_text("short\n" + "word " * 1_000_000)
+    bilm(*embed, long).refuses("line 2", "limit of 100,000")
+    long.unlink()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     bilm(*embed, reference.HELDOUT).refuses("free", "--dtype float16")
     assert not any(tmp_path.iterdir())

@@ -27,10 +27,12 @@ def test_a_slurm_job_is_signalled_requeued_and_finishes(corpus, tmp_path, record
     run = tmp_path / """it's a "run" $HOME"""
     # The run's own limit outlasts Slurm's, whose warning comes 60 to 90 seconds in.
     settings = "train={steps: 100000000, max_minutes: 1.6}", "log.every_steps=50"
-    train = tiny.train_arguments(corpus, run, *settings, "eval.every_steps=0", "checkpoint.every_steps=0")
-    job = "--gpus-per-node 2 --task-per gpu --time 3 --signal-seconds 90 --partition main".split()
+    train = tiny.train_arguments(
+        corpus, run, *settings, "eval.every_steps=0", "checkpoint.every_steps=0"
+    )
+    job = "--gpus-per-node=2", "--task-per=gpu", "--time=3", "--signal-seconds=90"
     command = [
-        *"unshare --net --uts --pid --fork --kill-child --mount-proc".split(),
+        *["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"],
         *(Path(__file__).with_name("slurm_cluster.sh"), tmp_path / "slurm"),
         *(sys.executable, "-m", "bilm_jax", "launch", "slurm", *job, "--", *train),
     ]
@@ -53,10 +55,15 @@ def test_gcloud_accepts_every_argument(bilm, tmp_path):
     starts = [i for i, word in enumerate(words) if word == "gcloud"]
     commands = [words[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
     environment = os.environ | {"CLOUDSDK_CONFIG": str(tmp_path), "HOME": str(tmp_path)}
-    environment |= {"CLOUDSDK_CORE_CHECK_GCE_METADATA": "false", "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true"}
+    environment |= {
+        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+    }
 
     def complaint(command):
-        run = subprocess.run(["unshare", "--net", *command], env=environment, capture_output=True, text=True)
+        run = subprocess.run(
+            ["unshare", "--net", *command], env=environment, capture_output=True, text=True
+        )
         return run.stderr
 
     assert len(commands) == 7

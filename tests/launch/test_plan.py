@@ -34,7 +34,7 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
     plan = bilm("plan", "elmo", "--target", "h100:1", "--json").json
     assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
     assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
-    text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=65536").out
+    text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=131072").out
     assert "does not fit. Lower train.global_batch" in text and "not a measurement" in text
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")

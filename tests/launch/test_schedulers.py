@@ -63,7 +63,7 @@ def test_local_dry_run(bilm):
         ([], 0, {}, "", ""),
         ([], 75, {"CUDA_VISIBLE_DEVICES": "0,1"}, "scontrol requeue 9", ""),
         (["--chain"], 1, {}, "sbatch --dependency=afterany:9", ""),
-        ([], 75, {"SLURM_RESTART_COUNT": "10"}, "", ""),
+        ([], 75, {"SLURM_RESTART_COUNT": "50"}, "", ""),
         (["--task-per", "gpu"], 2, {"CUDA_VISIBLE_DEVICES": "0,1"}, "", "1"),
         (["--task-per", "gpu"], 3, {"CUDA_VISIBLE_DEVICES": "5"}, "", ""),
         ([], 130, {}, "", ""),

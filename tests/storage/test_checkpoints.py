@@ -12,17 +12,21 @@ from bilm_jax.storage.run import Run
 from tests import reference, tiny
 
 
+def find_a_weight(step):
+    """Its bytes, and the data file that holds them."""
+    weight = tiny.checkpoint(step.parents[1], step.name)["weights.encoder.characters"][100, 0]
+    (path,) = (path for path in step.rglob("d/*") if weight.tobytes() in path.read_bytes())
+    return weight.tobytes(), path
+
+
 def flip_a_weight(step):
-    needle = tiny.checkpoint(step.parents[1], step.name)["weights.lstm0.input_kernel"].tobytes()[:8]
-    holders = [path for path in step.rglob("*") if path.is_file() and needle in path.read_bytes()]
-    assert holders
-    for path in holders:
-        path.write_bytes(path.read_bytes().replace(needle, bytes([needle[0] ^ 1]) + needle[1:]))
+    weight, path = find_a_weight(step)
+    path.write_bytes(path.read_bytes().replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
 
 
 def truncate_data(step):
-    largest = max(step.rglob("d/*"), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
+    _, path = find_a_weight(step)
+    path.write_bytes(path.read_bytes()[:100])
 
 
 def change_metadata(step):

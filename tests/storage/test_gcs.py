@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
 
 import pytest
 
@@ -23,12 +21,23 @@ def on_gcs(tmp_path):
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
         "FSSPEC_GCS": json.dumps({"token": "anon"}),
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "XLA_FLAGS": "",  # as the run that it is compared with
         "BILM_CACHE": str(tmp_path / "cache"),
         "JAX_COMPILATION_CACHE_DIR": str(cache_folder("compiled")),
-        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), f"127.0.0.1:{port}"),
+        **dict.fromkeys(
+            ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), f"127.0.0.1:{port}"
+        ),
     }
-    start = ["start", "--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=bucket"]
-    emulator = tiny.spawn(start, tmp_path / "emulator.log", prefix=("-m", "gcp_storage_emulator"), cwd=tmp_path)
+    start = [
+        "start",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--in-memory",
+        "--default-bucket=bucket",
+    ]
+    emulator = tiny.spawn(
+        start, tmp_path / "emulator.log", prefix=("-m", "gcp_storage_emulator"), cwd=tmp_path
+    )
 
     def listening():
         with socket.socket() as probe:

@@ -24,6 +24,7 @@ TRAIN = reference.FOLDER / "train.txt"
         ("Привет, мир! Всё хорошо.", ["Привет , мир !", "Всё хорошо ."]),
         ("我们喜欢语言。他是学生。", ["我们 喜欢 语言 。", "他是 学生 。"]),
         ("नमस्ते दुनिया। यह हिन्दी है।", ["नमस्ते दुनिया ।", "यह हिन्दी है ।"]),
+        ("so--no no... ((yes))", ["so -- no no ... ( ( yes ) )"]),
         ("a line\u2028goes on", ["a line goes on"]),
     ],
 )
@@ -90,8 +91,9 @@ def test_sentencepiece_travels_from_corpus_to_exports(bilm, tmp_path):
         model = bilm_jax.load(tmp_path / kind)
         assert model.tokenize("the harbour 東京") == pieces
     (each,), (pooled,) = model.embed([pieces]), model.embed([pieces], pool="words")
-    assert pooled.shape == (3, 3, 16)
-    np.testing.assert_allclose(pooled[:, 2], each[:, -7:].mean(axis=1), atol=1e-6)
+    last = len(model.tokenize("東京"))
+    assert pooled.shape == (3, 3, 16) and last > 1
+    np.testing.assert_allclose(pooled[:, 2], each[:, -last:].mean(axis=1), atol=1e-6)
 
 
 def test_sentencepiece_mistakes(bilm, tmp_path):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from bilm_jax.config import loading
+from bilm_jax.model.compute import Compute
+from bilm_jax.training import job
 from tests import reference, tiny
 
 
@@ -147,3 +149,18 @@ def test_resuming_as_a_different_run_is_refused(trained, corpus, bilm, tmp_path)
     other = tiny.make_corpus(tmp_path, max_size=90)
     bilm(*tiny.train_arguments(other, trained)).refuses("the corpus is", "--init-from")
     assert snapshot(trained) == before
+
+
+def test_the_accelerators_form_of_the_run_agrees_and_resumes_exactly(
+    trained, corpus, bilm, tmp_path, monkeypatch
+):
+    """Its kernels, and its step in flight, on the CPU."""
+    monkeypatch.setattr(job, "compute_for", lambda *_: Compute("float32", accelerator=True))
+    assert bilm(*tiny.train_arguments(corpus, tmp_path / "plain")).code == 0
+    for key in ("loss", "heldout_perplexity"):
+        assert tiny.metrics(tmp_path / "plain", key) == pytest.approx(
+            tiny.metrics(trained, key), rel=1e-4
+        )
+    for steps in (7, 20):
+        bilm(*tiny.train_arguments(corpus, tmp_path / "resumed", f"train.steps={steps}"))
+    tiny.assert_same_bits(*(tiny.checkpoint(tmp_path / name) for name in ("plain", "resumed")))

@@ -109,9 +109,11 @@ def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settin
         np.testing.assert_allclose(after[f"weights.{name}"], expected, atol=1e-5, err_msg=name)
 
 
-def simple_case(devices, words):
+def simple_case(devices, words, *settings):
     random = np.random.default_rng(0)
-    stepper = Stepper(BatchShape(load_config(str(tiny.CONFIG)), words, devices, SMALL_GROUPS, 0))
+    stepper = Stepper(
+        BatchShape(load_config(str(tiny.CONFIG), settings), words, devices, SMALL_GROUPS, 0)
+    )
     inputs = random.integers(0, 10, (2, 5, 8), np.int32)
     draw = partial(draw_negatives, words, 12, 0, 0)
     batch = stepper.batch(0, random_words(random, 10, 1, 4), inputs, inputs, draw)
@@ -142,3 +144,17 @@ def test_step_makes_nothing_the_size_of_the_table(devices):
     compiled = stepper.step.lower(stepper.layout.abstract, batch, stepper.requests).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < words * 32 * 4 / devices / 4
     assert not re.search(rf"\[{stepper.layout.table.rows},32\]\S* copy\(", compiled.as_text())
+
+
+def test_state_resets_pick_the_same_rows_on_any_mesh():
+    def reset_rows(devices):
+        stepper, arrays, batch = simple_case(devices, WORDS, "train.state_resets=0.5")
+        finals = []
+        for start in (arrays, {k: x for k, x in arrays.items() if k.startswith("weights")}):
+            stepper.start(start)
+            stepper.take(batch)
+            finals.append(stepper.arrays["state.lstm1.cell"])
+        return (finals[0] == finals[1]).all(axis=(0, 2)).tolist()
+
+    rows = reset_rows(1)
+    assert 0 < sum(rows) < 8 and reset_rows(2) == rows

@@ -1,0 +1,40 @@
+"""What released versions stored must open, and give the same results, in every later one.
+
+Never regenerate `fixtures/format-1`. A new format version gets a folder of its own.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.corpus.store import open_corpus
+from tests import reference, tiny
+
+FOLDER = tiny.FIXTURES / "format-1"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+def test_the_corpus_gives_back_its_text():
+    text = open_corpus(FOLDER / "corpus").heldout
+    assert [text.spellings.word(i) for i in text.tokens] == reference.HELDOUT.read_text(
+        "utf-8"
+    ).split()
+    assert list(text.lengths) == [len(sentence) for sentence in reference.sentences()]
+
+
+def test_the_run_resumes_as_it_would_have(bilm, tmp_path):
+    run = shutil.copytree(FOLDER / "run", tmp_path / "run")
+    assert "Resuming from step 10" in bilm(*tiny.train_arguments(FOLDER / "corpus", run)).err
+    assert list(tiny.metrics(run).values()) == pytest.approx(EXPECTED["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["run", "native", "hdf5"])
+def test_the_model_gives_the_same_warm_vectors(name, bilm):
+    (vectors,) = bilm_jax.load(FOLDER / name).embed([EXPECTED["sentence"]])
+    np.testing.assert_allclose(vectors, EXPECTED["vectors"], atol=1e-5)
+    if name != "hdf5":
+        result = bilm("eval", FOLDER / name, reference.HELDOUT, "--json").json
+        assert result["perplexity"] == pytest.approx(EXPECTED["perplexity"], rel=1e-5)
