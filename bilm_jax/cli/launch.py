@@ -1,7 +1,6 @@
 """`bilm launch`, `bilm status` and `bilm plan`."""
 
 import argparse
-import json
 from dataclasses import fields
 from typing import Any
 

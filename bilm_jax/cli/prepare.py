@@ -1,7 +1,6 @@
 """`bilm prepare`."""
 
 import argparse
-import json
 from dataclasses import fields
 from typing import Any
 
