@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from tqdm import tqdm
 
@@ -41,9 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
-    # Orbax logs a traceback for every array of a checkpoint that it cannot read or write.
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+    _quieten_orbax()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
@@ -70,6 +69,18 @@ def _run(arguments: argparse.Namespace) -> int:
         message, code = explain(error)
         log.error(message or traceback.format_exc())
         return code
+
+
+def _quieten_orbax() -> None:
+    """When a checkpoint fails, Orbax adds a traceback for each of its arrays to our one message."""
+
+    def report(problem: Any) -> None:
+        if str(problem.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(problem)
+
+    sys.unraisablehook = report
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

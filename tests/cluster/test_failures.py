@@ -1,6 +1,5 @@
 """One quick case of each failure. `test_drills.py` has the long ones."""
 
-import resource
 import shutil
 import signal
 import time
@@ -91,16 +90,16 @@ def test_a_stalled_save_ends_the_job(corpus, tmp_path):
 def test_a_failed_write_is_a_clear_error_and_leaves_earlier_checkpoints_whole(
     trained, corpus, bilm, tmp_path
 ):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
-
+    limited = (
+        "import resource, sys; from bilm_jax.cli.main import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000)); sys.exit(main())"
+    )
     run = shutil.copytree(trained, tmp_path / "run")
     command = tiny.train_arguments(corpus, run, "train.steps=25")
-    process = tiny.spawn(
-        command, tmp_path / "log", 4, {"JAX_ENABLE_COMPILATION_CACHE": "0"}, preexec_fn=limit_files
-    )
+    process = tiny.spawn(command, tmp_path / "log", prefix=("-c", limited))
     assert process.wait(120) == 2
-    assert "The disk is full" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "The disk is full" in log and "Traceback" not in log
     assert tiny.steps(run) == [10, 15, 20]
     assert "Resuming from step 20" in bilm(*command).err
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["15", "20", "25"]
