@@ -55,13 +55,17 @@ def memory_needed(compiled: Any) -> int:
     return int(arrays + use.temp_size_in_bytes + use.generated_code_size_in_bytes)
 
 
+def time_loops(hlo: str) -> list[str]:
+    """The bodies of the loops that the model names as its loops over time."""
+    loops = (line for line in hlo.splitlines() if " while(" in line and TIME_LOOP in line)
+    return [name for line in loops for name in re.findall(r"body=(%[\w.-]+)", line)]
+
+
 def collectives(hlo: str) -> list[Collective]:
-    """Every collective of an optimised program. Those in a time loop are found by following the
-    calls from each loop that the model names as one."""
+    """Every collective of an optimised program."""
     parts = re.split(r"^(?:ENTRY )?(%\S+) \(.*\{$", hlo, flags=re.MULTILINE)
     bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
-    loops = [x for x in hlo.splitlines() if " while(" in x and TIME_LOOP in x]
-    waiting, inside = [name for x in loops for name in re.findall(r"body=(%[\w.-]+)", x)], set()
+    waiting, inside = time_loops(hlo), set()
     while waiting:
         if (name := waiting.pop()) in bodies and name not in inside:
             inside.add(name)

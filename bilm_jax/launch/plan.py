@@ -12,7 +12,7 @@ from bilm_jax.cluster.mesh import compute_for
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.rows import Rows
 from bilm_jax.corpus.store import Corpus
-from bilm_jax.launch.compiled import collectives, lower_step, memory_needed
+from bilm_jax.launch.compiled import collectives, lower_step, memory_needed, time_loops
 from bilm_jax.launch.targets import Target
 from bilm_jax.model.compute import Compute
 from bilm_jax.storage.stored_model import dense_shapes
@@ -46,13 +46,14 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any
         compute = compute_for(target.devices[0], config.train.precision)
     dense = sum(map(math.prod, dense_shapes(config.model).values()))
     parts = _memory(shape, dense, compute)
-    memory, source, found = sum(asdict(parts).values()), "estimate", None
+    memory, source, found, loops = sum(asdict(parts).values()), "estimate", None, None
     if target.devices:
         log.info(f"Compiling the step for {target.name}; at full size this takes minutes")
         try:
             compiled = lower_step(shape, target.devices, compute).compile()
             memory, source = memory_needed(compiled), "compiler"
-            found = [asdict(one) for one in collectives(compiled.as_text())]
+            hlo = compiled.as_text()
+            found, loops = [asdict(one) for one in collectives(hlo)], len(time_loops(hlo))
         except RuntimeError as error:
             if not re.search("RESOURCE_EXHAUSTED|out of memory", str(error)):
                 raise
@@ -78,6 +79,7 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any
         "flops_per_step": shape.flops,
         "bytes_sent_per_chip": exchanged,
         "collectives": found,
+        "time_loops": loops,
         "steps": steps,
         "estimated_tokens_per_s": config.train.tokens_per_step / step_s,
         "estimated_hours": steps * step_s / 3600,

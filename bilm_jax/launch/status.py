@@ -16,7 +16,7 @@ def run_status(path: PathLike) -> dict[str, Any]:
     if not run.exists() and not status:
         raise BilmError(f"{path} is not a run, or its job has not started yet.")
     records, steps = run.read_metrics(), run.steps()
-    last = next((record for record in reversed(records) if "loss" in record), {})
+    last: dict[str, Any] = next((record for record in reversed(records) if "loss" in record), {})
     silent_s = max(0.0, time.time() - status["time"]) if status else None
     state = status.get("state", "unknown")
     if state == "running" and silent_s and silent_s > status["lease_s"]:

@@ -23,7 +23,8 @@ class ScalarMix(nnx.Module):
         mask: Bool[Array, "*batch words"] | None = None,
     ) -> Float[Array, "*batch words dim"]:
         if self.layer_norm:
-            layers = jax.nn.standardize(layers, epsilon=1e-12, algorithm="stable")
+            variance = jnp.var(layers, axis=-1, keepdims=True)
+            layers = jax.nn.standardize(layers, variance=variance, epsilon=1e-12)
         mixed = self.gamma[...] * (layers * self.weights()[:, None, None]).sum(axis=-3)
         return mixed if mask is None else mixed * mask[..., None]
 

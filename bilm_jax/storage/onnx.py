@@ -72,7 +72,8 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
     g.name(g("Where", g("Unsqueeze", mask, [1, 3]), joined, 0.0), "embeddings")
     g.name(mask, "mask")
 
-    info, shape = helper.make_tensor_value_info, ["batch", lstm.layers + 1, "words", 2 * lstm.dim]
+    info = helper.make_tensor_value_info
+    shape: list[str | int] = ["batch", lstm.layers + 1, "words", 2 * lstm.dim]
     inputs = [info("character_ids", TensorProto.INT64, ["batch", "words", width])]
     outputs = [
         info("embeddings", TensorProto.FLOAT, shape),
@@ -127,10 +128,10 @@ def _lstm(
     if lstm.projects:
         hidden = clip(step("MatMul", hidden, own["projection"]), lstm.projection_clip)
     outputs = [cell, hidden, step("Identity", hidden)]
-    described = (
+    takes, gives = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in names]
         for names in (inputs, outputs)
     )
-    body = helper.make_graph(step.nodes, f"{prefix}{d}", *described)
+    body = helper.make_graph(step.nodes, f"{prefix}{d}", takes, gives)
     sequence = g("Add", g("MatMul", x, own["input_kernel"]), own["bias"])
     return str(g("Scan", *state, sequence, outputs=3, body=body, num_scan_inputs=1)[2])

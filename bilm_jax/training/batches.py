@@ -131,9 +131,9 @@ class Batches:
         shape, corpus, parts = self.shape, self._corpus, []
         places, negatives = local_places(self._mesh), shape.config.softmax.negatives or 0
         own = range(places[0] * shape.rows, (places[-1] + 1) * shape.rows, shape.draw_rows)
-        start = partial(self._samplers.submit, draw_negatives, shape.vocabulary, negatives)
+        sample = partial(draw_negatives, shape.vocabulary, negatives, shape.config.seed, step)
         blocks = {row // shape.block_rows for row in own} if negatives else set()
-        draws = {(b, d): start(shape.config.seed, step, b, d) for b in blocks for d in (0, 1)}
+        draws = {(b, d): self._samplers.submit(sample, b, d) for b in blocks for d in (0, 1)}
 
         def draw(block: int, direction: int) -> Draw:
             return draws[block, direction].result()

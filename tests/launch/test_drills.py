@@ -80,5 +80,6 @@ def test_the_full_step_compiles_for_a_tpu_slice_and_fits(target, rows, record_pr
     plan = json.loads(subprocess.check_output([sys.executable, *command.split()]))
     record_property("plan", plan)
     assert plan["fits"] and plan["memory_source"] == "compiler" and plan["collectives"]
+    assert plan["time_loops"] == 4  # two layers, each forward and backward
     assert not any(one["in_time_loop"] for one in plan["collectives"])
     assert max(one["largest_array"] for one in plan["collectives"]) < 793_471 * 512 / 10

@@ -14,6 +14,7 @@ def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_lo
     table_share = 793_471 * 8 // 4
     assert 2 * 4 * table_share < plan["memory_per_chip"] < 4 * 4 * table_share
     assert {"all-reduce", "all-to-all"} == {one["kind"] for one in plan["collectives"]}
+    assert plan["time_loops"] == 4  # two layers, each forward and backward
     assert not any(one["in_time_loop"] for one in plan["collectives"])
     assert max(one["largest_array"] for one in plan["collectives"]) < table_share / 100
 
