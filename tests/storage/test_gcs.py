@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,10 @@ def on_gcs(tmp_path):
         "--default-bucket=bucket",
     ]
     emulator = tiny.spawn(
-        start, tmp_path / "emulator.log", prefix=("-m", "gcp_storage_emulator"), cwd=tmp_path
+        start,
+        tmp_path / "emulator.log",
+        prefix=[Path(__file__).with_name("gcs_emulator.py")],
+        cwd=tmp_path,
     )
 
     def listening():
