@@ -9,7 +9,7 @@ demo: .venv/demo.done
 	$(BIN)/bilm demo
 
 test: .venv/dev.done
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -38,7 +38,7 @@ class Dataset:
             self._pieces = info.splits[split].file_instructions
         except (ValueError, KeyError, AssertionError) as error:
             raise BilmError(f"{text}: the split '{split}' cannot be read: {error}") from None
-        fields = list(_text_fields(info.features))
+        fields = sorted(_text_fields(info.features))
         only = len(fields) == 1 and options.text_field == ReadOptions.text_field
         self._field = fields[0] if only else options.text_field
         if self._field not in fields:

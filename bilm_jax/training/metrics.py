@@ -1,5 +1,6 @@
 """`metrics.jsonl` and TensorBoard events."""
 
+import importlib
 import json
 import math
 import tempfile
@@ -21,7 +22,9 @@ class Metrics:
     """
 
     def __init__(self, run: Run, step: int, tensorboard: bool) -> None:
-        self._run, self._step, self._tensorboard = run, step, tensorboard
+        self._run, self._step = run, step
+        # The import can take seconds, for which other processes must not wait in mid-step.
+        self._tensorboard = importlib.import_module("tensorboardX") if tensorboard else None
         self.records = [record for record in run.read_metrics() if record["step"] <= step]
         run.write_metrics(self.records)
         self._scratch = tempfile.TemporaryDirectory() if is_remote(run.path) else None
@@ -52,8 +55,7 @@ class Metrics:
 
     @cached_property
     def _events(self) -> Any:
-        from tensorboardX import SummaryWriter
-
+        assert self._tensorboard
         folder = self._scratch.name if self._scratch else str(self._run.path / "tensorboard")
         purge_step = self._step + 1  # tells TensorBoard to drop the lost job's later steps too
-        return SummaryWriter(folder, purge_step=purge_step, flush_secs=10)
+        return self._tensorboard.SummaryWriter(folder, purge_step=purge_step, flush_secs=10)

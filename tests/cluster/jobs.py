@@ -5,7 +5,12 @@ import psutil
 from bilm_jax.launch.local import free_port
 from tests import tiny
 
-ENDLESS = "train.steps=1000000", "eval.every_steps=0", "checkpoint.every_steps=50"
+ENDLESS = (
+    "train.steps=1000000",
+    "eval.every_steps=0",
+    "checkpoint.every_steps=50",
+    "log.tensorboard=false",
+)
 
 
 def with_fault(target, when, fault):

@@ -11,6 +11,8 @@ from bilm_jax.locations import cache_folder
 from bilm_jax.storage.models import open_model
 from tests import reference, tiny
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture
 def on_gcs(tmp_path):
