@@ -13,7 +13,7 @@ import torch
 _UNRELATED = (
     "_jsonnet base58 cached_path cached_path.util dill fairscale huggingface_hub lmdb "
     "more_itertools nltk spacy spacy.cli spacy.cli.download spacy.language spacy.tokens "
-    "transformers"
+    "transformers cached_path.cache_file cached_path.common cached_path.file_lock cached_path.meta"
 )
 
 

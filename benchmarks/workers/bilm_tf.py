@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +53,9 @@ def _read(text: str) -> list[list[str]]:
 def _load(model: str) -> tuple[Callable[[list[list[str]]], Any], Callable[[], None]]:
     ids, session = tf.placeholder("int32", (None, None, 50)), tf.Session()
     layers = BidirectionalLanguageModel(f"{model}/options.json", f"{model}/weights.hdf5")(ids)
-    batcher, initializer = Batcher("/dev/null", 50), tf.global_variables_initializer()
+    with tempfile.NamedTemporaryFile("w") as vocabulary:  # it needs one, if only of the markers
+        print("<S>", "</S>", "<UNK>", sep="\n", file=vocabulary, flush=True)
+        batcher, initializer = Batcher(vocabulary.name, 50), tf.global_variables_initializer()
     session.run(initializer)
 
     def run(sentences: list[list[str]]) -> Any:
