@@ -77,4 +77,7 @@ class SlurmJob:
 def _directive(word: str) -> str:
     if "\n" in word or "\r" in word:
         raise BilmError(f"Slurm cannot take a line break in {word!r}.")
-    return "#SBATCH " + re.sub(r"""([\s"'\\#])""", r"\\\1", word)
+    name, equals, value = word.partition("=")
+    if re.search(r"""[\s"'\\#]""", value):  # sbatch keeps a space only between quotes
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH {name}{equals}{value}"

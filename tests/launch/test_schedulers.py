@@ -79,7 +79,7 @@ def test_the_slurm_script(
         program(name, f'[ "$1" = show ] && printf "node1\\nnode2\\n" || echo {name} "$@"')
     site = "--account", "lab x", "--gpus-per-node", 2, "--setup", "export SITE=ready"
     script = bilm("launch", "slurm", "--dry-run", *site, *options, *TRAIN).out
-    assert "#SBATCH --account=lab\\ x\n" in script and "#SBATCH --signal=TERM@180\n" in script
+    assert '#SBATCH --account="lab x"\n' in script and "#SBATCH --signal=TERM@180\n" in script
 
     job = os.environ | {"SLURM_JOB_ID": "9", "SLURM_JOB_NUM_NODES": "2"} | environment
     result = subprocess.run([program("job", script)], env=job, capture_output=True, text=True)
