@@ -1,18 +1,22 @@
 """The `train` command that a launcher runs, and what every launcher does with it."""
 
 import json
+import logging
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from bilm_jax.config.keys import settings_of
 from bilm_jax.config.loading import load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.locations import bundled, locate
+from bilm_jax.training.signals import Signals
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,20 @@ def verdict(codes: Iterable[int]) -> int:
     if seen == {Exit.DONE}:
         return Exit.DONE
     return next((c for c in (*NEVER_RESTARTED, Exit.PREEMPTED) if c in seen), Exit.FAILED)
+
+
+def restart_until_settled(attempt: Callable[[int], int], most: int, signals: Signals) -> int:
+    """Calls `attempt(restarts so far)` until its exit code, or a signal, says to stop."""
+    for restarts in range(most + 1):
+        if restarts:
+            log.warning(f"Restarting from the last checkpoint ({restarts}/{most}).")
+        code = attempt(restarts)
+        if code == Exit.DONE or code in NEVER_RESTARTED:
+            return code
+        if signals.interrupted or signals.preempted:
+            return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
+    log.error(f"Giving up after {most} restarts. The same command resumes.")
+    return code
 
 
 def render(name: str, **values: object) -> str:

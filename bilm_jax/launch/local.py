@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 
 from bilm_jax.errors import Exit
-from bilm_jax.launch.command import NEVER_RESTARTED, TrainCommand, verdict
+from bilm_jax.launch.command import TrainCommand, restart_until_settled, verdict
 from bilm_jax.training.signals import Signals, catch_signals
 
 _GRACE_S = 10  # for the others to end by themselves, and say why, once one has ended
@@ -39,18 +39,9 @@ class LocalJob:
 
     def launch(self) -> int:
         with catch_signals() as signals:
-            for restarts in range(self.max_restarts + 1):
-                if restarts:
-                    log.warning(
-                        f"Restarting from the last checkpoint ({restarts}/{self.max_restarts})."
-                    )
-                code = self._attempt(signals)
-                if code == Exit.DONE or code in NEVER_RESTARTED:
-                    return code
-                if signals.interrupted or signals.preempted:
-                    return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
-        log.error(f"Giving up after {self.max_restarts} restarts. The same command resumes.")
-        return code
+            return restart_until_settled(
+                lambda restarts: self._attempt(signals), self.max_restarts, signals
+            )
 
     def _command(self) -> list[str]:
         return [sys.executable, "-m", "bilm_jax", *self.train.arguments()]

@@ -14,10 +14,10 @@ from pathlib import Path
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.launch.bundle import write_bundle
 from bilm_jax.launch.command import (
-    NEVER_RESTARTED,
     TrainCommand,
     render,
     require_program,
+    restart_until_settled,
     verdict,
 )
 from bilm_jax.locations import is_remote
@@ -81,27 +81,23 @@ class TpuJob:
                 self._delete()
 
     def _keep_running(self, bundle: Path, signals: Signals) -> int:
-        installed, code = False, int(Exit.FAILED)
-        for restarts in range(self.max_restarts + 1):
+        installed = False
+
+        def attempt(restarts: int) -> int:
+            nonlocal installed
             if restarts:
-                log.warning(
-                    f"Restarting from the last checkpoint ({restarts}/{self.max_restarts})."
-                )
                 time.sleep(POLL_S)
             if not installed or self._state() != "READY":
                 self._delete()
                 log.info(f"Creating {self.name} and installing bilm-jax on it")
                 installed = all(_succeeds(c) for c in (self._create(), *self._install(bundle)))
             stopping = signals.interrupted or signals.preempted
-            if installed and not stopping and _succeeds(self._start()):
-                log.info(f"Training. Follow it with: bilm status {shlex.quote(self.train.out)}")
-                code = self._watch(signals)
-            if code == Exit.DONE or code in NEVER_RESTARTED:
-                return code
-            if signals.interrupted or signals.preempted:
-                return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
-        log.error(f"Giving up after {self.max_restarts} restarts. The same command resumes.")
-        return code
+            if not installed or stopping or not _succeeds(self._start()):
+                return Exit.FAILED
+            log.info(f"Training. Follow it with: bilm status {shlex.quote(self.train.out)}")
+            return self._watch(signals)
+
+        return restart_until_settled(attempt, self.max_restarts, signals)
 
     def _watch(self, signals: Signals) -> int:
         patience, told_to_stop = _PATIENCE, False

@@ -29,6 +29,9 @@ def test_twenty_kills_at_random_moments_change_no_bit(corpus, tmp_path, record_p
             time.sleep(chance.uniform(1, 7))
         else:
             tiny.wait_until(lambda logged=logged: log.read_text().count("tokens/s") > logged)
+            if kill % 4 < 2:  # or the run might spend all its kills on its first save
+                saved = tiny.steps(run)
+                tiny.wait_until(lambda saved=saved: tiny.steps(run) != saved)
             time.sleep(chance.uniform(0, 2))
             if kill % 2 == 0:
                 tiny.wait_until(lambda: any(run.glob("checkpoints/*tmp*")))
@@ -46,7 +49,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(corpus, tmp_path, record_p
     tiny.assert_same_bits(tiny.checkpoint(run), tiny.checkpoint(tmp_path / "calm"))
     assert tiny.metrics(run) == tiny.metrics(tmp_path / "calm")
     record_property("steps and kills in a save", (last, in_a_save))
-    assert in_a_save >= 5
+    assert in_a_save >= 5 and last >= 100
 
 
 def test_a_frozen_leader_is_noticed_within_the_default_timeout(corpus, tmp_path, record_property):
@@ -58,14 +61,14 @@ def test_a_frozen_leader_is_noticed_within_the_default_timeout(corpus, tmp_path,
     assert other.wait(62) not in (0, 2, 3, 130)
     record_property("seconds", time.monotonic() - began)
     record_property("log", (tmp_path / "1.log").read_text()[-600:])
-    assert any(x in (tmp_path / "1.log").read_text() for x in ("Stalled", "heartbeat"))
+    assert any(x in (tmp_path / "1.log").read_text().lower() for x in ("stalled", "heartbeat"))
 
 
 def test_a_disk_that_really_fills(trained, corpus, bilm, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     if (
         os.geteuid()
-        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk]).returncode
+        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk]).returncode
     ):
         pytest.skip("mounting a small disk takes root")
     try:
