@@ -47,4 +47,5 @@ def compute_for(device: Any, precision: str) -> Compute:
         capability = str(getattr(device, "compute_capability", "8"))
         old_gpu = capability[0].isdigit() and float(capability) < 8
         precision = "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
-    return Compute(precision, accelerator=device.platform != "cpu")
+    unroll = device.platform == "gpu" and precision == "bfloat16"
+    return Compute(precision, accelerator=device.platform != "cpu", unroll=unroll)

@@ -10,6 +10,17 @@ from importlib.util import find_spec
 from bilm_jax.locations import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GPU_FLAGS = (
+    "--xla_gpu_enable_triton_gemm=false "
+    "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONDITIONAL"
+)
+
+
+def tune_gpus() -> None:
+    """Without Triton's products the step compiles in half the time and runs as fast. With loops
+    inside CUDA graphs, the device does not wait for the host to read their counters."""
+    if find_spec("jax_plugins"):
+        os.environ["XLA_FLAGS"] = f"{_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"  # theirs win
 
 
 def use_deterministic_kernels() -> None:

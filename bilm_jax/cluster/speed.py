@@ -3,16 +3,18 @@
 import time
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from bilm_jax.model.compute import Compute
 
 
-def product_rate(compute: Compute, repeats: int = 3) -> float:
+def product_rate(compute: Compute, repeats: int = 5) -> float:
     """FLOP/s of one device, at its best of a few tries."""
-    size = 8192 if compute.accelerator else 2048
-    x, product = jnp.full((size, size), 0.1, compute.dtype), jax.jit(compute.product)
-    seconds = []
+    size = 8192 if compute.accelerator else 1024
+    # Not a constant, on which a GPU draws less power and runs faster.
+    block = np.random.default_rng(0).standard_normal((size // 16, size), np.float32)
+    x = jax.device_put(np.tile(block.astype(jax.numpy.dtype(compute.dtype)), (16, 1)))
+    product, seconds = jax.jit(compute.rounded_product), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
         product(x, x).block_until_ready()

@@ -1,5 +1,6 @@
 """The sampled softmax's negatives: log-uniform draws from a frequency-sorted vocabulary."""
 
+import threading
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ def draw_negatives(
 ) -> Draw:
     """Draws id k with probability ln((k + 2) / (k + 1)) / ln(V + 1) until `count` differ."""
     random = generator(seed, Purpose.NEGATIVES, step, block, direction)
-    drawn, first_try = np.empty(0, np.intp), np.empty(vocabulary, np.int32)
+    drawn, first_try = np.empty(0, np.intp), _scratch(vocabulary, threading.get_ident())
     while True:
         more = random.random_sample(max(9 * count // 4, len(drawn)))
         more *= np.log(vocabulary + 1)
@@ -39,6 +40,12 @@ def log_expected_count(
     return np.log(
         -np.expm1(np.asarray(tries, np.float32) * _log_chance_of_missing(vocabulary)[ids])
     )
+
+
+@lru_cache(maxsize=8)
+def _scratch(size: int, thread: int) -> np.ndarray:
+    """A fresh array for each draw would cost a page fault for most of its ids."""
+    return np.empty(size, np.int32)
 
 
 @lru_cache(maxsize=2)

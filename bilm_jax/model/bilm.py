@@ -16,6 +16,7 @@ from bilm_jax.model.cell import LSTMState
 from bilm_jax.model.compute import Compute
 from bilm_jax.model.encoder import Encoder
 from bilm_jax.model.recurrence import Kernels, Restarts, Sequence, run_layer
+from bilm_jax.model.unrolled import MOST_POSITIONS, run_unrolled
 from bilm_jax.model.weights import WeightSource, constant, glorot, parameter
 
 State = tuple[LSTMState, ...]
@@ -61,7 +62,10 @@ class BiLM(nnx.Module):
         for i, layer in enumerate(self.layers):
             x = dropout(x, i)
             own = restarts and restarts._replace(state=restarts.state[i])
-            y, final = run_layer(config, compute, layer.kernels(), x, state[i], own)
+            if compute.unroll and own is None and x.shape[1] <= MOST_POSITIONS:
+                y, final = run_unrolled(config, compute, layer.kernels(), x, state[i])
+            else:
+                y, final = run_layer(config, compute, layer.kernels(), x, state[i], own)
             x = y + x if config.residual and i > 0 else y
             outputs.append(x)
             states.append(final)

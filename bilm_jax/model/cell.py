@@ -22,7 +22,11 @@ def update_cell(
     gates: Float[Array, "*rows 4*cells"], cell: Float[Array, "*rows cells"], limit: float | None
 ) -> tuple[Float[Array, "*rows cells"], Float[Array, "*rows cells"]]:
     """The new cell, and the output before its projection."""
-    entry, candidate, forget, output = jnp.split(gates.astype(jnp.float32), 4, axis=-1)
+    return update_from_parts(jnp.split(gates.astype(jnp.float32), 4, axis=-1), cell, limit)
+
+
+def update_from_parts(gates: list[Array], cell: Array, limit: float | None) -> tuple[Array, Array]:
+    entry, candidate, forget, output = gates
     # As in TensorFlow, the forget gate's bias of 1 is added here and is not stored.
     cell = jax.nn.sigmoid(forget + 1) * cell + jax.nn.sigmoid(entry) * jnp.tanh(candidate)
     cell = clip(cell, limit)

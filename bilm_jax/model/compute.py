@@ -16,6 +16,7 @@ class Compute:
 
     dtype: str = "float32"
     accelerator: bool = False
+    unroll: bool = False
 
     def cast(self, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -26,6 +27,10 @@ class Compute:
         return jnp.matmul(
             self.cast(a), self.cast(b), precision=precision, preferred_element_type=jnp.float32
         )
+
+    def rounded_product(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
+        """A product written in `dtype`, for large results whose float32 copy would be wasted."""
+        return self.product(a, b) if self.dtype == "float32" else self.cast(a) @ self.cast(b)
 
     def outer_sum(self, a: Float[Array, "*b m k"], b: Float[Array, "*b m n"]) -> Array:
         """`a.T @ b`, the form of every weight gradient."""

@@ -33,10 +33,11 @@ def _forward(
     windows, kernel = compute.cast(windows), compute.cast(kernel)
     columns, words, _ = windows.shape
     if compute.accelerator:
-        responses = compute.product(windows.reshape(columns * words, -1), kernel)
+        responses = compute.rounded_product(windows.reshape(columns * words, -1), kernel)
         allowed = jnp.arange(columns)[:, None, None] < valid
         responses = jnp.where(allowed, responses.reshape(columns, words, -1), -jnp.inf)
-        return responses.max(0), (windows, kernel, responses.argmax(0).astype(jnp.int16), needed)
+        winner = responses.argmax(0).astype(jnp.int16)
+        return responses.max(0).astype(jnp.float32), (windows, kernel, winner, needed)
 
     def visit(position: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         best, winner = so_far
