@@ -27,3 +27,6 @@ train:
   global_batch: 384
   unroll: 20
   dropout: 0.1
+# Not part of the recipe. About every quarter of an hour on one H100.
+eval: {every_steps: 50000}
+checkpoint: {every_steps: 50000}

@@ -27,8 +27,10 @@ class Stepper:
         self.state = self.layout.from_stored(placed)
 
     def batch(self, step, spellings, inputs, targets, draw):
-        parts = zip(*(np.split(x, self.shape.devices, 2) for x in (inputs, targets)), strict=True)
-        batches = [self.shape.assemble(step, i, spellings, *x, draw) for i, x in enumerate(parts)]
+        size, batches = self.shape.microbatch_rows, []
+        for first in range(0, inputs.shape[2], size):
+            own = (x[..., first : first + size] for x in (inputs, targets))
+            batches.append(self.shape.assemble(step, first, spellings, *own, draw))
         return to_devices(self.mesh, batches)
 
     def take(self, batch):

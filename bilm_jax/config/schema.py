@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 Count = Annotated[int, Field(gt=0, lt=2**31, strict=True)]
 Natural = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
@@ -61,12 +63,20 @@ class ModelConfig(Section):
 class SoftmaxConfig(Section):
     negatives: Count | None = 8192
     block_rows: Count | None = 128
+    initial_bias: Literal["zero", "unigram"] = "zero"
 
 
 class OptimizerConfig(Section):
+    name: Literal["adagrad", "adam"] = "adagrad"
     learning_rate: Positive = 0.2
+    table_learning_rate: Positive | None = None
     initial_accumulator: Positive = 1.0
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.998)
+    table_memory: Fraction = 0.92
     clip_norm: Positive | None = 10.0
+    warmup_steps: Natural = 0
+    decay_to: Fraction = 1.0
+    decay_steps: Count | None = None
 
 
 class TrainConfig(Section):
@@ -74,8 +84,9 @@ class TrainConfig(Section):
     epochs: Positive | None = None
     global_batch: Count = 384
     unroll: Count = 20
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    state_resets: Annotated[float, Field(ge=0, le=1)] = 0.0
+    dropout: BelowOne = 0.1
+    state_resets: Fraction = 0.0
+    shuffle: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     target_perplexity: Positive | None = None
     max_minutes: Positive | None = None
@@ -99,6 +110,13 @@ class TrainConfig(Section):
 class LogConfig(Section):
     every_steps: Count = 100
     tensorboard: bool = True
+    profile_steps: tuple[Count, Count] | None = None
+
+    @model_validator(mode="after")
+    def _profile_is_a_range(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError("profile_steps is [first, last], so the first cannot be larger")
+        return self
 
 
 class EvalConfig(Section):
@@ -115,6 +133,7 @@ class CheckpointConfig(Section):
 class ClusterConfig(Section):
     timeout_s: Annotated[float, Field(ge=5, allow_inf_nan=False)] = 60.0
     deterministic: bool = False
+    microbatches: Count = 1
 
 
 class Config(Section):

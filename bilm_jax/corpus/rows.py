@@ -1,5 +1,6 @@
 """The words of any rows of any step, as a function of (seed, step, global row) alone."""
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -12,13 +13,19 @@ from bilm_jax.errors import BilmError
 
 Ids = Int[np.ndarray, "direction time rows"]
 
+_SLACK = 16  # steps
+
 
 class Rows:
     """Each epoch and direction shuffles the sentences and cuts their stream into equal,
-    contiguous rows. What is left over, less than one batch, sits that epoch out."""
+    contiguous rows. What is left over, less than one batch, sits that epoch out.
+
+    Without shuffling, the forward model reads the text as it stands, and the backward model reads
+    it from its end."""
 
     def __init__(self, sentences: Sentences, train: TrainConfig, seed: int) -> None:
         self._sentences, self._unroll, self._seed = sentences, train.unroll, seed
+        self._shuffles = train.shuffle
         self.steps_per_epoch = sentences.targets // train.tokens_per_step
         if not self.steps_per_epoch:
             raise BilmError(
@@ -27,17 +34,24 @@ class Rows:
                 "or train.unroll."
             )
         self._shuffler = ThreadPoolExecutor(2, "shuffle")
+        self._lock = threading.Lock()
         self._epochs: dict[int, list[Future[Stream]]] = {}
 
     def read(self, step: int, rows: range) -> tuple[Ids, Ids]:
         """The input and target word types of a step, counted from 0."""
         epoch, within = divmod(step, self.steps_per_epoch)
-        # The next epoch is shuffled in the background, once this one is half over.
+        # The next epoch is shuffled in the background, once this one is half over. The last
+        # one stays for a while, for threads that read steps out of order.
         wanted = [epoch, epoch + 1] if 2 * (within + 1) > self.steps_per_epoch else [epoch]
-        self._epochs = {e: self._epochs.get(e) or self._start_shuffles(e) for e in wanted}
+        with self._lock:
+            kept = {e: s for e, s in self._epochs.items() if e == epoch - 1 and within < _SLACK}
+            self._epochs = kept | {
+                e: self._epochs.get(e) or self._start_shuffles(e) for e in wanted
+            }
+            streams = self._epochs[epoch]
         starts = (np.array(rows, np.int64) * self.steps_per_epoch + within) * self._unroll
         positions = starts[:, None] + np.arange(self._unroll)
-        both = [s.result().read(positions, bool(d)) for d, s in enumerate(self._epochs[epoch])]
+        both = [s.result().read(positions, bool(d)) for d, s in enumerate(streams)]
         return np.stack([p.inputs.T for p in both]), np.stack([p.targets.T for p in both])
 
     def sample(self, rows: int, count: int = 32) -> list[Ids]:
@@ -58,5 +72,8 @@ class Rows:
         return [self._shuffler.submit(self._shuffle, epoch, direction) for direction in (0, 1)]
 
     def _shuffle(self, epoch: int, direction: int) -> Stream:
+        if not self._shuffles:
+            order = np.arange(len(self._sentences), dtype=np.int32)
+            return Stream(self._sentences, order[::-1] if direction else order)
         order = permutation(len(self._sentences), self._seed, Purpose.SHUFFLE, epoch, direction)
         return Stream(self._sentences, order)

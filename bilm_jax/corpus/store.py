@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
 MANIFEST = "corpus.json"
 RARE_WORDS_FILE = "rare.txt"
 TOKEN, OFFSET = np.dtype("<i4"), np.dtype("<i8")
+_COUNTED_AT_ONCE = 1 << 23
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,17 @@ class Corpus:
 
     def target_ids(self, types: np.ndarray) -> np.ndarray:
         return np.where(types < len(self.vocabulary), types, self.vocabulary.unk).astype(np.int32)
+
+    @cached_property
+    def frequencies(self) -> np.ndarray:
+        """Each word's share of the training targets of both directions; none is zero."""
+        vocabulary, tokens = self.vocabulary, self.train.tokens
+        counts = np.full(len(vocabulary), 0.5)
+        for first in range(0, len(tokens), _COUNTED_AT_ONCE):
+            ids = self.target_ids(tokens[first : first + _COUNTED_AT_ONCE])
+            counts += np.bincount(ids, minlength=len(counts))
+        counts[[vocabulary.bos, vocabulary.eos]] += len(self.train) / 2
+        return counts / counts.sum()
 
 
 class PartWriter:

@@ -37,14 +37,16 @@ class Collective:
 
 def lower_step(shape: BatchShape, devices: Sequence[Any], compute: Compute, **options: Any) -> Any:
     table, config = TableLayout(make_mesh(devices), shape.vocabulary), shape.config
-    ids = np.zeros((2, config.train.unroll, shape.rows), np.int32)
+    ids = np.zeros((2, config.train.unroll, shape.microbatch_rows), np.int32)
     draw = partial(draw_negatives, shape.vocabulary, config.softmax.negatives or 0, 0, 0)
     batch = shape.assemble(0, 0, Spellings.of(["a"]), ids, ids, draw)
     sharding = NamedSharding(table.mesh, DIVIDED)
-    inputs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype, sharding=sharding),
-        (batch, np.array(Requests(), np.int32)),
-    )
+
+    def stacked(count: int, x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count * len(devices), *x.shape), x.dtype, sharding=sharding)
+
+    batch = jax.tree.map(partial(stacked, config.cluster.microbatches), batch)
+    inputs = batch, stacked(1, np.array(Requests(), np.int32))
     traced = make_step(shape, table, compute).trace(StateLayout(config, table).abstract, *inputs)
     return traced.lower(**options)
 

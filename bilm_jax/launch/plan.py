@@ -18,10 +18,10 @@ from bilm_jax.model.compute import Compute
 from bilm_jax.storage.stored_model import dense_shapes
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.batches import BatchShape
-from bilm_jax.training.request import check_devices, check_negatives
+from bilm_jax.training.request import check_devices, check_negatives, with_decay_length
 
 BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
-_ASSUMED_UTILISATION = 0.4
+_ASSUMED_UTILISATION = 0.26  # what `elmo` reaches on one H100
 _MEASURED_UTILISATION = 0.7  # of a measured product, where the other is of the maker's peak
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class _Memory:
 def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any]:
     """The object that `bilm plan --json` prints. With no corpus, it assumes the benchmark."""
     check_devices(config, target.chips)
-    shape, tokens = _batch_shape(config, target.chips, corpus)
+    tokens = corpus.train.targets if corpus else BENCHMARK_TOKENS
+    steps_per_epoch = tokens // config.train.tokens_per_step
+    shape = _batch_shape(with_decay_length(config, steps_per_epoch), target.chips, corpus)
     check_negatives(config, shape.vocabulary)
     compute = Compute("float32" if config.train.precision == "float32" else "bfloat16", True)
     if target.devices:
@@ -64,7 +66,7 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any
 
     exchanged = _bytes_sent(shape, dense)
     step_s = _step_seconds(shape, target, dense, exchanged)
-    steps = config.train.total_steps(tokens // config.train.tokens_per_step)
+    steps = config.train.total_steps(steps_per_epoch)
     fits = memory <= target.chip.memory
     return {
         "target": target.name,
@@ -86,33 +88,38 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> dict[str, Any
     }
 
 
-def _batch_shape(config: Config, chips: int, corpus: Corpus | None) -> tuple[BatchShape, int]:
-    rows = config.train.global_batch // chips
+def _batch_shape(config: Config, chips: int, corpus: Corpus | None) -> BatchShape:
+    rows = config.train.global_batch // chips // config.cluster.microbatches
     if corpus:
         samples = Rows(corpus.train, config.train, config.seed).sample(rows)
-        words, size, tokens = corpus.train.spellings, len(corpus.vocabulary), corpus.train.targets
+        words, size = corpus.train.spellings, len(corpus.vocabulary)
     else:  # Made-up words that repeat, and are as long, about as the benchmark's are.
-        random, size, tokens = np.random.default_rng(0), BENCHMARK_WORDS, BENCHMARK_TOKENS
+        random, size = np.random.default_rng(0), BENCHMARK_WORDS
         chance = 1 / (np.arange(50_000) + 2.0)
         shape = (32, 2, config.train.unroll, rows)
         samples = list(random.choice(len(chance), shape, p=chance / chance.sum()))
         lengths = 1 + random.poisson(np.minimum(0.7 * np.log(2 / chance), 6.2))
         words = Spellings.of(["a" * length for length in lengths])
-    return BatchShape.fitting(samples, words, config, size, chips), tokens
+    return BatchShape.fitting(samples, words, config, size, chips)
 
 
 def _memory(shape: BatchShape, dense: int, compute: Compute) -> _Memory:
     config, half = shape.config, 2 if compute.dtype == "bfloat16" else 4
     lstm, encoder = config.model.lstm, config.model.encoder
-    positions, negatives = 2 * shape.rows * config.train.unroll, config.softmax.negatives
-    negatives = negatives or shape.vocabulary
+    positions, adam = (
+        2 * shape.microbatch_rows * config.train.unroll,
+        config.optimizer.name == "adam",
+    )
+    negatives = config.softmax.negatives or shape.vocabulary
     recurrent = positions * lstm.layers * lstm.cells * (5 * half + 4)
-    rows = positions + 2 * negatives * shape.rows // shape.draw_rows
+    rows = min(
+        shape.vocabulary, 2 * shape.rows * (config.train.unroll + negatives // shape.draw_rows)
+    )
     softmax = 8 * positions * negatives + 16 * rows * lstm.dim
     words = sum(group.words for group in shape.groups)
     return _Memory(
-        weights=dense * (12 + half % 4),
-        table=8 * math.ceil(shape.vocabulary / shape.devices) * (lstm.dim + 1),
+        weights=dense * (12 + 4 * adam + half % 4),
+        table=(4 if adam else 8) * math.ceil(shape.vocabulary / shape.devices) * (lstm.dim + 1),
         activations=recurrent + softmax + 16 * words * encoder.channels * (1 + encoder.highways),
     )
 
@@ -138,7 +145,7 @@ def _step_seconds(shape: BatchShape, target: Target, dense: int, exchanged: int)
 
 def _advice(memory: _Memory) -> str:
     return max(
-        (memory.activations, "Lower train.global_batch or softmax.negatives, or use more chips."),
+        (memory.activations, "Raise cluster.microbatches, which leaves the result as it is."),
         (memory.table, "Use more chips, or prepare the corpus with a lower --max-vocab."),
         (memory.weights, "Lower model.lstm.cells or model.lstm.dim: every chip holds them whole."),
     )[1]

@@ -21,6 +21,9 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         checkpoints.verify(step, arrays, facts)
         return {name.removeprefix(f"{kind}."): x for name, x in arrays.items()}
 
+    def accumulators() -> Arrays:
+        return read("accumulators", dense_shapes(config) | table)
+
     history = {
         "config": record.config.model_dump(mode="json"),
         "corpus": record.corpus,
@@ -34,5 +37,5 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         tokenizer=run.tokenizer(),
         history=history,
         read_softmax=lambda: (Vocabulary.load(run.path), read("weights", table)),
-        read_accumulators=lambda: read("accumulators", dense_shapes(config) | table),
+        read_accumulators=accumulators if record.config.optimizer.name == "adagrad" else None,
     )

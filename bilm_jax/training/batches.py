@@ -23,13 +23,14 @@ from bilm_jax.model.softmax import Candidates
 from bilm_jax.text.characters import Spellings, columns_needed
 from bilm_jax.training.flops import step_flops
 
-_AHEAD = 3
+_AHEAD, _THREADS = 6, 3
 
 
 class Batch(NamedTuple):
-    """One device's part. Consecutive rows that share their negatives form a draw."""
+    """One microbatch of one device. Consecutive rows that share their negatives form a draw."""
 
     step: Any
+    first_row: Any
     words: PackedWords
     targets: Candidates
     """Vocabulary ids, of shape (direction, draws, time x rows in a draw)."""
@@ -49,15 +50,19 @@ class BatchShape:
     def fitting(
         cls, samples: Sequence[Ids], words: Spellings, config: Config, vocabulary: int, devices: int
     ) -> Self:
-        """`samples` are typical inputs of one device."""
+        """`samples` are typical inputs of one microbatch."""
         width = config.model.encoder.max_characters
         needs = [columns_needed(words.character_ids(np.unique(s), width)) for s in samples]
-        flops = step_flops(config, vocabulary, devices, needs)
+        flops = step_flops(config, vocabulary, devices * config.cluster.microbatches, needs)
         return cls(config, vocabulary, devices, plan_groups(needs, width), flops)
 
     @property
     def rows(self) -> int:
         return self.config.train.global_batch // self.devices
+
+    @property
+    def microbatch_rows(self) -> int:
+        return self.rows // self.config.cluster.microbatches
 
     @property
     def block_rows(self) -> int:
@@ -66,8 +71,8 @@ class BatchShape:
 
     @property
     def draw_rows(self) -> int:
-        """A device's rows divide into runs of this many, and no run crosses a block's edge."""
-        return math.gcd(self.rows, self.block_rows)
+        """A microbatch divides into runs of this many rows, and none crosses a block's edge."""
+        return math.gcd(self.microbatch_rows, self.block_rows)
 
     @property
     def exchange_capacity(self) -> int:
@@ -81,15 +86,15 @@ class BatchShape:
     def assemble(
         self,
         step: int,
-        place: int,
+        first_row: int,
         spellings: Spellings,
         inputs: Ids,
         targets: Ids,
         draw: Callable[[int, int], Draw],
     ) -> Batch:
-        """The batch of the device at `place`; `draw(block, direction)` gives negatives."""
+        """The microbatch that starts at `first_row`; `draw(block, direction)` gives negatives."""
         words = pack_words(inputs, spellings, self.config.model.encoder.max_characters, self.groups)
-        firsts = range(place * self.rows, (place + 1) * self.rows, self.draw_rows)
+        firsts = range(first_row, first_row + self.microbatch_rows, self.draw_rows)
         targets = by_draw(targets, len(firsts))
         if self.config.softmax.negatives is None:
             negatives = np.tile(np.arange(self.vocabulary, dtype=np.int32), (2, len(firsts), 1))
@@ -101,6 +106,7 @@ class BatchShape:
             correct = partial(log_expected_count, tries=tries, vocabulary=self.vocabulary)
         return Batch(
             step=np.int32(step),
+            first_row=np.int32(first_row),
             words=words,
             targets=Candidates(targets, correct(targets)),
             negatives=Candidates(negatives, correct(negatives)),
@@ -121,7 +127,7 @@ class Batches:
     def __init__(self, corpus: Corpus, rows: Rows, config: Config, mesh: Mesh) -> None:
         self._corpus, self._rows, self._mesh = corpus, rows, mesh
         self._samplers = ThreadPoolExecutor(4, "negatives")
-        samples = rows.sample(config.train.global_batch // mesh.size)
+        samples = rows.sample(config.train.global_batch // mesh.size // config.cluster.microbatches)
         self.shape = BatchShape.fitting(
             samples, corpus.train.spellings, config, len(corpus.vocabulary), mesh.size
         )
@@ -138,18 +144,18 @@ class Batches:
         def draw(block: int, direction: int) -> Draw:
             return draws[block, direction].result()
 
-        for place in places:
-            rows = range(place * shape.rows, (place + 1) * shape.rows)
-            inputs, types = self._rows.read(step, rows)
+        for first in range(own.start, own.stop, shape.microbatch_rows):
+            inputs, types = self._rows.read(step, range(first, first + shape.microbatch_rows))
             spellings, targets = corpus.train.spellings, corpus.target_ids(types)
-            parts.append(shape.assemble(step, place, spellings, inputs, targets, draw))
+            parts.append(shape.assemble(step, first, spellings, inputs, targets, draw))
         return parts
 
     def at(self, step: int) -> Batch:
         return to_devices(self._mesh, self.local_parts(step))
 
     def starting_at(self, step: int) -> Generator[Batch]:
-        pool, steps = ThreadPoolExecutor(1, "batches"), itertools.count(step)
+        threads = 1 if self._mesh.devices[0].platform == "cpu" else _THREADS
+        pool, steps = ThreadPoolExecutor(threads, "batches"), itertools.count(step)
         try:
             ahead = deque(pool.submit(self.at, next(steps)) for _ in range(_AHEAD))
             while True:

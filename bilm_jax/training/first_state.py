@@ -1,10 +1,11 @@
-"""Starting a new run from a trained model's weights."""
+"""The state that a new run starts from: fresh weights, or a trained model's."""
 
 import logging
 
 import numpy as np
 
 from bilm_jax.cluster.mesh import copied
+from bilm_jax.corpus.store import Corpus
 from bilm_jax.storage.stored_model import Arrays, StoredModel
 from bilm_jax.text.vocabulary import Vocabulary
 from bilm_jax.training.state import StateLayout, TrainState
@@ -12,14 +13,19 @@ from bilm_jax.training.state import StateLayout, TrainState
 log = logging.getLogger(__name__)
 
 
-def start_from(model: StoredModel, layout: StateLayout, vocabulary: Vocabulary) -> TrainState:
+def first_state(layout: StateLayout, corpus: Corpus, model: StoredModel | None) -> TrainState:
     """Whatever `model` lacks (a softmax, accumulators) starts as in a fresh run."""
-    weights = dict(model.weights)
-    accumulators = model.read_accumulators() if model.read_accumulators else {}
-    if model.read_softmax:
-        old, softmax = model.read_softmax()
-        weights |= softmax
-        _carry_by_word(weights, accumulators, old, vocabulary)
+    config, weights, accumulators = layout.config, {}, {}
+    if config.softmax.initial_bias == "unigram":
+        weights["softmax.bias"] = np.log(corpus.frequencies).astype(np.float32)
+    if model:
+        weights |= model.weights
+        if model.read_accumulators and config.optimizer.name == "adagrad":
+            accumulators = model.read_accumulators()
+        if model.read_softmax:
+            old, softmax = model.read_softmax()
+            weights |= softmax
+            _carry_by_word(weights, accumulators, old, corpus.vocabulary)
     given = {f"weights.{name}": x for name, x in weights.items()}
     given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
     arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}

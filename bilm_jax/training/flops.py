@@ -20,11 +20,11 @@ def lstm_flops(config: LSTMConfig) -> float:
     return 2 * 2 * config.layers * config.dim * config.cells * (8 + config.projects)
 
 
-def step_flops(config: Config, vocabulary: int, devices: int, needs: Sequence[np.ndarray]) -> float:
-    """Matrix products over all devices. `needs` has the columns of each distinct word, for some
-    typical inputs of one device."""
+def step_flops(config: Config, vocabulary: int, parts: int, needs: Sequence[np.ndarray]) -> float:
+    """Matrix products of a batch in `parts` microbatches, over all devices. `needs` has the columns
+    of each distinct word, for some typical microbatches."""
     encoder, dim = config.model.encoder, config.model.lstm.dim
     encoding = np.mean([encoder_flops(encoder, dim, len(n), n.sum()) for n in needs])
     softmax = 2 * 2 * dim * (1 + (config.softmax.negatives or vocabulary - 1))
     per_token = lstm_flops(config.model.lstm) + softmax
-    return 3 * float(devices * encoding + config.train.tokens_per_step * per_token)
+    return 3 * float(parts * encoding + config.train.tokens_per_step * per_token)

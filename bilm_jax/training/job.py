@@ -21,7 +21,7 @@ from bilm_jax.storage.ownership import Ownership, read_status
 from bilm_jax.storage.run import Run, perplexities
 from bilm_jax.storage.stored_model import StoredModel
 from bilm_jax.training.batches import Batches
-from bilm_jax.training.init_from import start_from
+from bilm_jax.training.first_state import first_state
 from bilm_jax.training.loop import Loop, Outcome, Position
 from bilm_jax.training.reporter import Reporter
 from bilm_jax.training.request import Request, check_devices, with_model
@@ -97,11 +97,12 @@ def _prepare_loop(
         at = Position(**{field.name: facts[field.name] for field in fields(Position)})
         log.info(f"Resuming from step {at.step}")
     else:
-        state = start_from(start, layout, corpus.vocabulary) if start else layout.fresh()
-        at = Position()
+        state, at = first_state(layout, corpus, start), Position()
     batches, epoch = Batches(corpus, request.rows, config, mesh), request.rows.steps_per_epoch
     flops = batches.shape.flops
-    reporter = Reporter(run, ownership, config, at.step, epoch, flops) if ownership else None
+    reporter = (
+        Reporter(run, ownership, config, at.step, epoch, flops, compute) if ownership else None
+    )
     measured = perplexities(reporter.metrics.records) if reporter else {}
     return Loop(
         layout=layout,

@@ -123,10 +123,13 @@ class Loop:
         log.info("Compiling the step")
         with self.watchdog.expect("compiling the step"):
             step = make_step(self.batches.shape, self.layout.table, self.compute)
-            compiled = step.lower(self.state, self.batches.at(self.at.step), requests).compile()
+            # From the layout, so that a fresh state and a restored one share a cached program.
+            batch = self.batches.at(self.at.step)
+            compiled = step.lower(self.layout.abstract, batch, requests).compile()
             gather(None)  # hosts compile at different speeds, and start together
         self._began = time.monotonic() - self.at.elapsed_s
         if self.reporter:
+            self.reporter.profile.after(self.at.step)
             self.reporter.restart_clock(self.at.step)
         return compiled
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import sys
 import tempfile
 import time
 from functools import cached_property
@@ -24,7 +25,7 @@ class Metrics:
     def __init__(self, run: Run, step: int, tensorboard: bool) -> None:
         self._run, self._step = run, step
         # The import can take seconds, for which other processes must not wait in mid-step.
-        self._tensorboard = importlib.import_module("tensorboardX") if tensorboard else None
+        self._tensorboard = _import_tensorboard() if tensorboard else None
         self.records = [record for record in run.read_metrics() if record["step"] <= step]
         run.write_metrics(self.records)
         self._scratch = tempfile.TemporaryDirectory() if is_remote(run.path) else None
@@ -59,3 +60,17 @@ class Metrics:
         folder = self._scratch.name if self._scratch else str(self._run.path / "tensorboard")
         purge_step = self._step + 1  # tells TensorBoard to drop the lost job's later steps too
         return self._tensorboard.SummaryWriter(folder, purge_step=purge_step, flush_secs=10)
+
+
+def _import_tensorboard() -> Any:
+    """Without the libraries that it loads if it finds them, which would double a restart's time."""
+    hidden = [
+        name for name in ("torch", "google.cloud.storage", "boto3") if name not in sys.modules
+    ]
+    modules: dict[str, Any] = sys.modules
+    modules.update(dict.fromkeys(hidden))
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        for name in hidden:
+            del modules[name]

@@ -23,7 +23,7 @@ class Progress:
         step, speed = record["step"], record["tokens_per_s"]
         left = tqdm.format_interval((self._total - step) * self._tokens / speed)
         line = (
-            f"loss {record['loss']:.3f}  {speed:,.0f} tokens/s  "
+            f"loss {record['loss']:.3f}  {speed:,.0f} tokens/s ({record['utilisation']:.0%})  "
             f"epoch {step / self._steps_per_epoch:.2f}  {left} left"
         )
         if self._bar is None:

@@ -4,10 +4,15 @@ import logging
 import time
 from typing import Any
 
+import jax
+
+from bilm_jax.cluster.speed import product_rate
 from bilm_jax.config.schema import Config
+from bilm_jax.model.compute import Compute
 from bilm_jax.storage.ownership import Ownership
 from bilm_jax.storage.run import Run
 from bilm_jax.training.metrics import Metrics
+from bilm_jax.training.profiling import Profile
 from bilm_jax.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -22,12 +27,17 @@ class Reporter:
         step: int,
         steps_per_epoch: int,
         flops_per_step: float,
+        compute: Compute,
     ) -> None:
         self._ownership, self._every = ownership, config.log.every_steps
         self._tokens, self._flops = config.train.tokens_per_step, flops_per_step
         self._total = config.train.total_steps(steps_per_epoch)
         self.metrics = Metrics(run, step, config.log.tensorboard)
         self._progress = Progress(step, self._total, steps_per_epoch, self._tokens)
+        self.profile = Profile(run, config.log.profile_steps)
+        # CPU devices in one process share its cores.
+        units = jax.device_count() if compute.accelerator else jax.process_count()
+        self._product_rate = units * product_rate(compute)
         self._latest: dict[str, Any] | None = None
         ownership.update(step=step, steps=self._total)
         self.restart_clock(step)
@@ -41,6 +51,8 @@ class Reporter:
         self._latest = {"step": step, "tokens": step * self._tokens, **facts}
         self._latest["tokens_per_s"] = steps_per_s * self._tokens
         self._latest["tflops_per_s"] = steps_per_s * self._flops / 1e12
+        self._latest["utilisation"] = steps_per_s * self._flops / self._product_rate
+        self.profile.after(step)
         self._ownership.update(step=step, tokens_per_s=steps_per_s * self._tokens)
         if step % self._every == 0:
             self.log_latest()
@@ -49,6 +61,8 @@ class Reporter:
 
     def log_latest(self) -> None:
         if self._latest is not None:
+            if memory := jax.local_devices()[0].memory_stats():
+                self._latest["peak_device_gb"] = memory["peak_bytes_in_use"] / 1e9
             self.metrics.write(self._latest)
             self._progress.show(self._latest, logged=True)
             self.restart_clock(self._latest["step"])
@@ -69,5 +83,6 @@ class Reporter:
         )
 
     def close(self) -> None:
+        self.profile.stop()
         self._progress.close()
         self.metrics.close()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from bilm_jax.config.keys import frozen_differences
+from bilm_jax.config.keys import frozen_differences, override, settings_of
 from bilm_jax.config.loading import apply_assignments, load_config, preset_names
 from bilm_jax.config.schema import Config, ModelConfig
 from bilm_jax.corpus.rows import Rows
@@ -14,6 +14,7 @@ from bilm_jax.locations import PathLike
 from bilm_jax.storage.run import Run, RunRecord
 
 _MOST_WARM_UP_STEPS = 1000
+_LEFT_OPEN = ("train.softmax_only_steps", "optimizer.decay_steps")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,17 @@ def resolve(
     if config.inherit_model and not record.init_from:
         raise BilmError(f"{source} takes its architecture from a model. Pass --init-from MODEL.")
     check_negatives(config, len(corpus.vocabulary))
-    return Request(run, record, corpus, Rows(corpus.train, config.train, config.seed))
+    rows = Rows(corpus.train, config.train, config.seed)
+    config = with_decay_length(record.config, rows.steps_per_epoch)
+    return Request(run, replace(record, config=config), corpus, rows)
+
+
+def with_decay_length(config: Config, steps_per_epoch: int) -> Config:
+    """A decay of no stated length takes the whole of the run as it is first made."""
+    if config.optimizer.decay_to == 1 or config.optimizer.decay_steps:
+        return config
+    length = config.train.total_steps(steps_per_epoch)
+    return override(config, {"optimizer.decay_steps": length}, "the run")
 
 
 def with_model(request: Request, name: str, model: ModelConfig, has_softmax: bool) -> Request:
@@ -73,10 +84,9 @@ def _with_choices_of(other: Config, record: RunRecord) -> RunRecord:
     config = record.config
     if config.inherit_model:
         config = config.model_copy(update={"model": other.model})
-    if config.train.softmax_only_steps is None:
-        steps = {"softmax_only_steps": other.train.softmax_only_steps}
-        config = config.model_copy(update={"train": config.train.model_copy(update=steps)})
-    return replace(record, config=config)
+    own, theirs = settings_of(config), settings_of(other)
+    choices = {key: theirs[key] for key in _LEFT_OPEN if own[key] is None}
+    return replace(record, config=override(config, choices, "the run"))
 
 
 def check_negatives(config: Config, words: int) -> None:
@@ -92,6 +102,11 @@ def check_devices(config: Config, devices: int) -> None:
         raise BilmError(
             f"train.global_batch is {batch}, which does not divide over {devices} devices. Use a "
             f"multiple of {devices}, such as {-(-batch // devices) * devices}, or other devices."
+        )
+    if (rows := batch // devices) % (parts := config.cluster.microbatches):
+        raise BilmError(
+            f"cluster.microbatches is {parts}, which does not divide the {rows} rows of each of "
+            f"{devices} devices. Choose a divisor of {rows}."
         )
 
 

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
-import optax
 from jax.sharding import NamedSharding
 
 from bilm_jax.cluster.mesh import COPIED, DIVIDED, STATE
 from bilm_jax.cluster.table import TableLayout
-from bilm_jax.config.schema import Config, OptimizerConfig
+from bilm_jax.config.schema import Config
 from bilm_jax.model.bilm import BiLM, zero_state
 from bilm_jax.model.cell import LSTMState
 from bilm_jax.model.softmax import Softmax
-from bilm_jax.model.weights import fresh, named_arrays, stored
+from bilm_jax.model.weights import WeightSource, fresh, named_arrays, stored
+from bilm_jax.training.optimizers import dense_slots, table_slots
 
 
 class TrainState(NamedTuple):
@@ -27,9 +27,8 @@ class TrainState(NamedTuple):
 
     def named(self) -> dict[str, Any]:
         arrays: dict[str, Any] = {}
-        for module, optimizer in (self[0:2], self[2:4]):
-            parts = {"weights": module, "accumulators": optimizer[0].sum_of_squares}
-            for kind, part in parts.items():
+        for module, slots in (self[0:2], self[2:4]):
+            for kind, part in {"weights": module, **slots}.items():
                 arrays |= {f"{kind}.{name}": x for name, x in named_arrays(part).items()}
         for i, layer in enumerate(self.lstm):
             arrays |= {f"state.lstm{i}.cell": layer.cell, f"state.lstm{i}.hidden": layer.hidden}
@@ -37,10 +36,6 @@ class TrainState(NamedTuple):
 
 
 SPECS = TrainState(COPIED, COPIED, DIVIDED, DIVIDED, STATE)
-
-
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    return optax.adagrad(config.learning_rate, config.initial_accumulator, eps=0.0)
 
 
 def run_key(seed: int, purpose: str) -> jax.Array:
@@ -87,16 +82,17 @@ class StateLayout:
     def from_named(self, arrays: Mapping[str, jax.Array]) -> TrainState:
         config, template = self.config.model, self.abstract
 
-        def modules(kind: str) -> tuple[BiLM, Softmax]:
-            source = stored({name.removeprefix(f"{kind}."): x for name, x in arrays.items()})
-            return BiLM(source, config), Softmax(source, self.table.words, config.lstm.dim)
+        def source(kind: str) -> WeightSource:
+            return stored({name.removeprefix(f"{kind}."): x for name, x in arrays.items()})
 
-        (model, softmax), accumulators = modules("weights"), modules("accumulators")
+        def softmax(kind: str) -> Softmax:
+            return Softmax(source(kind), self.table.words, config.lstm.dim)
+
         return TrainState(
-            model,
-            optax.tree.set(template.model_optimizer, sum_of_squares=accumulators[0]),
-            softmax,
-            optax.tree.set(template.softmax_optimizer, sum_of_squares=accumulators[1]),
+            BiLM(source("weights"), config),
+            {kind: BiLM(source(kind), config) for kind in template.model_optimizer},
+            softmax("weights"),
+            {kind: softmax(kind) for kind in template.softmax_optimizer},
             tuple(
                 LSTMState(arrays[f"state.lstm{i}.cell"], arrays[f"state.lstm{i}.hidden"])
                 for i in range(config.lstm.layers)
@@ -113,9 +109,12 @@ class StateLayout:
             model = BiLM(fresh(run_key(config.seed, "model")), config.model)
             key, dim = run_key(config.seed, "softmax"), config.model.lstm.dim
             softmax = Softmax.fresh_rows(key, table.own_ids(), dim)
-            optimizer = make_optimizer(config.optimizer)
+            dense, rows = (
+                dense_slots(config.optimizer, model),
+                table_slots(config.optimizer, softmax),
+            )
             lstm = zero_state(config.model.lstm, config.train.global_batch // table.devices)
-            return TrainState(model, optimizer.init(model), softmax, optimizer.init(softmax), lstm)
+            return TrainState(model, dense, softmax, rows, lstm)
 
         return initialize
 

@@ -17,8 +17,10 @@ from bilm_jax.model.bilm import BiLM, State, row_dropout
 from bilm_jax.model.compute import Compute
 from bilm_jax.model.distinct import encode_packed
 from bilm_jax.model.softmax import Softmax
+from bilm_jax.training.accumulation import accumulate
 from bilm_jax.training.batches import Batch, BatchShape, by_draw
-from bilm_jax.training.state import SPECS, TrainState, make_optimizer, run_key
+from bilm_jax.training.optimizers import rate_factor, update_dense, update_rows
+from bilm_jax.training.state import SPECS, TrainState, run_key
 
 
 class StepResult(NamedTuple):
@@ -49,43 +51,43 @@ def _step(
     batch: Batch,
     requests: Array,
 ) -> tuple[TrainState, StepResult]:
-    config, batch = shape.config, jax.tree.map(lambda x: x[0], batch)
+    config, step = shape.config, batch.step[0]
     exchange, batch = _plan_exchange(table, batch, shape.exchange_capacity)
     rows, served = lax.optimization_barrier(exchange.fetch(state.softmax))
 
-    objective = partial(_objective, config, compute, state.lstm, batch)
-    (d_model, d_rows), (losses, lstm) = jax.grad(objective, (0, 1), has_aux=True)(state.model, rows)
+    gradient = jax.grad(partial(_objective, config, compute), has_aux=True)
+    (d_model, d_rows), losses, lstm = accumulate(gradient, (state.model, rows), state.lstm, batch)
     d_model, losses = lax.psum((d_model, losses), AXIS)
-    if frozen_steps := config.train.softmax_only_steps:
-        d_model = jax.tree.map(lambda g: g * (batch.step >= frozen_steps), d_model)
+    if frozen_steps := config.train.softmax_only_steps or 0:
+        d_model = jax.tree.map(lambda g: g * (step >= frozen_steps), d_model)
     d_served = exchange.send_back(d_rows, served)
 
     norm = jnp.sqrt(_squares(d_model) + lax.psum(_squares(d_served), AXIS))
     finite = jnp.isfinite(norm) & jnp.isfinite(losses).all()
     scale = jnp.minimum(1.0, (config.optimizer.clip_norm or jnp.inf) / norm)
-    # A zero gradient leaves Adagrad's weights and accumulators exactly as they are.
-    d_model, d_served = jax.tree.map(lambda g: jnp.where(finite, g * scale, 0), (d_model, d_served))
+    d_model, d_served = optax.tree.scale(scale, (d_model, d_served))
     lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
 
-    update = partial(_update, make_optimizer(config.optimizer))
-    whole = state.softmax, state.softmax_optimizer
-    rows = update(d_served, *jax.tree.map(lambda x: x.at[served].get(mode="clip"), whole))
+    factor, count = rate_factor(config.optimizer, step), jnp.maximum(step - frozen_steps, 0)
+    whole, dense = (state.softmax, state.softmax_optimizer), (state.model, state.model_optimizer)
+    old = jax.tree.map(lambda x: x.at[served].get(mode="clip"), whole)
+    rows = optax.tree.where(finite, update_rows(config.optimizer, factor, d_served, *old), old)
     rows = lax.optimization_barrier(rows)  # read first, so that the write is in place
     softmax = jax.tree.map(lambda x, new: x.at[served].set(new, mode="drop"), whole, rows)
-    model = update(d_model, state.model, state.model_optimizer)
+    model = update_dense(config.optimizer, factor, count, d_model, *dense)
     result = StepResult(losses, norm, lax.pmax(requests[0], AXIS))
-    return TrainState._make([*model, *softmax, lstm]), result
+    return TrainState._make([*optax.tree.where(finite, model, dense), *softmax, lstm]), result
 
 
 def _objective(
-    config: Config, compute: Compute, lstm: State, batch: Batch, model: BiLM, rows: Softmax
+    config: Config, compute: Compute, weights: tuple[BiLM, Softmax], lstm: State, batch: Batch
 ) -> tuple[Array, tuple[Array, State]]:
-    """This device's share of bilm-tf's objective: the unroll length times the mean loss."""
-    train, own_rows = config.train, batch.words.index.shape[2]
+    """One microbatch's share of bilm-tf's objective: the unroll length times the mean loss."""
+    train, (model, rows) = config.train, weights
 
     def row_keys(purpose: str) -> Array:
         key = jax.random.fold_in(run_key(config.seed, purpose), batch.step)
-        global_rows = lax.axis_index(AXIS) * own_rows + jnp.arange(own_rows)
+        global_rows = batch.first_row + jnp.arange(batch.words.index.shape[2])
         return jax.vmap(partial(jax.random.fold_in, key))(global_rows)
 
     if train.state_resets:
@@ -110,13 +112,6 @@ def _plan_exchange(table: TableLayout, batch: Batch, capacity: int) -> tuple[Exc
         targets=batch.targets._replace(rows=targets),
         negatives=batch.negatives._replace(rows=negatives),
     )
-
-
-def _update(
-    optimizer: optax.GradientTransformation, gradients: Any, weights: Any, state: Any
-) -> tuple[Any, Any]:
-    updates, state = optimizer.update(gradients, state, weights)
-    return optax.apply_updates(weights, updates), state
 
 
 def _squares(tree: Any) -> Array:

@@ -24,8 +24,17 @@ def test_elmo_is_the_papers_recipe():
     )
     assert (config.softmax.negatives, config.softmax.block_rows) == (8192, 128)
     assert config.train.dropout == 0.1
-    assert tuple(config.optimizer.model_dump().values()) == (0.2, 1.0, 10.0)
+    paper = {"name": "adagrad", "learning_rate": 0.2, "initial_accumulator": 1.0, "clip_norm": 10.0}
+    constant = {"table_learning_rate": None, "warmup_steps": 0, "decay_to": 1.0}
+    assert (paper | constant).items() <= config.optimizer.model_dump().items()
+    assert config.softmax.initial_bias == "zero" and config.train.shuffle
     assert config.model == Config().model
+
+
+def test_the_fast_presets_keep_their_architecture():
+    for fast, plain in (("mini-fast", "mini"), ("elmo-fast", "elmo"), ("elmo-pod", "elmo")):
+        assert load_config(fast).model == load_config(plain).model
+    assert load_config("elmo-pod").train.global_batch % 256 == 0
 
 
 def test_either_length_replaces_the_presets():

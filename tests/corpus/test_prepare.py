@@ -207,3 +207,13 @@ def test_a_damaged_or_newer_corpus_is_refused(prepared, bilm, tmp_path):
     bilm(*tiny.train_arguments(corpus, tmp_path / "run")).refuses("train.tokens", "wrong size")
     (corpus / "corpus.json").write_text(json.dumps({"format": "bilm-jax corpus", "version": 99}))
     bilm(*tiny.train_arguments(corpus, tmp_path / "run")).refuses("version 99", "Upgrade")
+
+
+def test_frequencies_count_both_directions_targets(corpus):
+    opened = open_corpus(corpus)
+    vocabulary, text = opened.vocabulary, opened.train
+    counts = opened.frequencies * (text.targets + len(vocabulary) / 2) - 0.5
+    expected = [(text.tokens == 7).sum(), (text.tokens >= 101).sum(), len(text) / 2, len(text) / 2]
+    np.testing.assert_allclose(
+        counts[[7, vocabulary.unk, vocabulary.bos, vocabulary.eos]], expected
+    )

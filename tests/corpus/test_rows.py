@@ -56,3 +56,14 @@ def test_rows_do_not_depend_on_the_hosts_or_on_earlier_steps(seed):
         parts = [epoch(Rows(text, train, seed), 2, share) for share in shares]
         np.testing.assert_array_equal(np.concatenate(parts, axis=2), whole)
     assert not np.array_equal(epoch(Rows(text, train, seed + 1), 2, range(batch)), whole)
+
+
+def test_without_shuffling_forward_reads_the_text_in_order_and_backward_from_its_end():
+    text = Sentences.of([["a", "b"], ["c"], ["d", "e"]])
+    rows = Rows(text, TrainConfig(global_batch=2, unroll=2, shuffle=False), seed=3)
+    for number in (0, 1):
+        targets = epoch(rows, number, range(2))[1].reshape(2, -1)
+        assert [" ".join(map(text.spellings.word, x)) for x in targets] == [
+            "a b </S> c </S> d e </S>",
+            "e d <S> c <S> b a <S>",
+        ]

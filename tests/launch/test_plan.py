@@ -36,6 +36,8 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
     assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
     assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
     text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=131072").out
-    assert "does not fit. Lower train.global_batch" in text and "not a measurement" in text
+    assert "does not fit. Raise cluster.microbatches" in text and "not a measurement" in text
+    advised = "--set=train.global_batch=131072", "--set=cluster.microbatches=16", "--json"
+    assert bilm("plan", "elmo-fast", "--target", "h100:8", *advised).json["fits"]
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")

@@ -12,6 +12,7 @@ import pytest
 from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
 from bilm_jax.model.bilm import row_dropout
+from bilm_jax.model.compute import Compute
 from bilm_jax.model.distinct import Group
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.batches import BatchShape
@@ -28,7 +29,7 @@ def random_arrays(stepper, random):
     return {
         name: random.normal(0, 0.4, x.shape).astype(np.float32)
         for name, x in shapes.items()
-        if not name.startswith("accumulators")
+        if name.startswith(("weights", "state"))
     }
 
 
@@ -73,10 +74,17 @@ def plain_step(config, arrays, ids, targets, draw):
 
 
 @pytest.mark.parametrize(
-    "devices, word_sizes, settings",
+    "devices, word_sizes, settings, compute",
     [
-        pytest.param(4, (1, 12), [], id="blocks that straddle devices"),
-        pytest.param(1, (44, 52), [], id="all-distinct words of full length spill"),
+        pytest.param(4, (1, 12), [], None, id="blocks that straddle devices"),
+        pytest.param(
+            2,
+            (1, 12),
+            ["cluster.microbatches=2"],
+            Compute("float32", accelerator=True, unroll=True),
+            id="microbatches, in a GPU's form",
+        ),
+        pytest.param(1, (44, 52), [], None, id="all-distinct words of full length spill"),
         pytest.param(
             2,
             (1, 9),
@@ -84,14 +92,16 @@ def plain_step(config, arrays, ids, targets, draw):
                 "model.encoder={activation: tanh, max_characters: 7, filters: [[2, 3], [7, 5]]}",
                 "model.lstm={layers: 3, cells: 8, cell_clip: null, residual: false}",
             ],
+            None,
             id="tanh, short words, three layers and no projections",
         ),
     ],
 )
-def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settings):
+def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settings, compute):
     config = load_config(str(tiny.CONFIG), ["model.lstm.projection_clip=0.8", *settings])
     random = np.random.default_rng(devices)
-    stepper = Stepper(BatchShape(config, WORDS, devices, SMALL_GROUPS[bool(settings) :], 0))
+    groups = [g for g in SMALL_GROUPS if g.columns <= config.model.encoder.max_characters]
+    stepper = Stepper(BatchShape(config, WORDS, devices, tuple(groups), 0), compute)
     arrays = random_arrays(stepper, random)
     stepper.start(arrays)
     spellings, inputs = random_words(random, 80, *word_sizes), np.arange(80).reshape(2, 5, 8)
@@ -120,8 +130,12 @@ def simple_case(devices, words, *settings):
     return stepper, random_arrays(stepper, random), batch
 
 
-def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state():
-    stepper, arrays, batch = simple_case(2, WORDS)
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state(optimizer):
+    stepper, arrays, batch = simple_case(2, WORDS, f"optimizer.name={optimizer}")
+    stepper.start(arrays)
+    stepper.take(batch)  # which gives Adam its momentum
+    arrays = stepper.arrays
     arrays["state.lstm0.hidden"][0, 7] = np.nan  # one row of one device
     stepper.start(arrays)
     before = stepper.arrays

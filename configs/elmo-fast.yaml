@@ -1,0 +1,15 @@
+# `elmo` with the fast recipe, for one host. Its rates and length are extrapolated from small runs:
+# see docs/recipes.md.
+base: elmo
+softmax: {initial_bias: unigram}
+optimizer:
+  name: adam
+  learning_rate: 0.001
+  betas: [0.9, 0.998]
+  table_learning_rate: 0.02
+  table_memory: 0.92
+  initial_accumulator: 1.0e-6
+  clip_norm: 2.5
+  warmup_steps: 500
+  decay_to: 0.01
+train: {epochs: 3.3, dropout: 0.05, state_resets: 0.02}

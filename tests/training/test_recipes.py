@@ -1,0 +1,106 @@
+"""The fast recipe: its arithmetic, and that it resumes and shards like the paper's."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from bilm_jax.config.schema import OptimizerConfig
+from bilm_jax.corpus.store import open_corpus
+from bilm_jax.training import optimizers
+from tests import tiny
+
+FAST = (
+    "softmax={initial_bias: unigram}",
+    "optimizer={name: adam, learning_rate: 0.01, table_learning_rate: 0.05, warmup_steps: 3}",
+    "optimizer={initial_accumulator: 0.001, decay_to: 0.1}",
+    "train={steps: 10, state_resets: 0.2}",
+    "eval.every_steps=0",
+)
+
+
+def test_the_rate_rises_falls_and_then_stays():
+    config = OptimizerConfig(warmup_steps=4, decay_to=0.2, decay_steps=8)
+    factors = [optimizers.rate_factor(config, jnp.int32(step)) for step in (0, 1, 4, 8, 99)]
+    assert factors == pytest.approx([0.25, 0.5 * 0.9, 0.6, 0.2, 0.2])
+
+
+def test_dense_weights_follow_optax_adam():
+    config, random = OptimizerConfig(name="adam", betas=(0.8, 0.9)), np.random.default_rng(0)
+    adam, ours = optax.adam(0.1, 0.8, 0.9), jnp.ones(5)
+    theirs, state, slots = ours, adam.init(ours), optimizers.dense_slots(config, ours)
+    for step, gradient in enumerate(random.standard_normal((4, 5), np.float32)):
+        ours, slots = optimizers.update_dense(config, 0.5, jnp.int32(step), gradient, ours, slots)
+        change, state = adam.update(gradient, state)
+        theirs += change
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_a_row_has_one_accumulator_that_forgets():
+    config = OptimizerConfig(
+        name="adam", table_learning_rate=2, initial_accumulator=22, table_memory=0.5
+    )
+    rows = {"table": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
+    gradients = {"table": jnp.array([[1.0, 3], [0, 0]]), "bias": jnp.array([-5.0, 0])}
+    slots = optimizers.table_slots(config, rows)
+    rows, slots = optimizers.update_rows(config, 1, gradients, rows, slots)
+    np.testing.assert_allclose(slots["accumulators"]["table"], [16, 11])
+    np.testing.assert_allclose(rows["table"], [[-0.5, -1.5], [0, 0]], rtol=1e-6)
+    np.testing.assert_allclose(rows["bias"], [10 / 6, 0], rtol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def fast(tmp_path_factory, corpus):
+    from bilm_jax.training.train import train
+
+    run = tmp_path_factory.mktemp("fast") / "run"
+    assert train(str(tiny.CONFIG), corpus, run, FAST).exit == 0
+    return run
+
+
+def test_the_bias_starts_at_the_unigram_model_and_the_table_has_a_value_a_row(fast, corpus):
+    arrays, unigram = tiny.checkpoint(fast, 5), np.log(open_corpus(corpus).frequencies)
+    assert np.abs(arrays["weights.softmax.bias"] - unigram).max() < 0.25 < unigram.std()
+    assert arrays["accumulators.softmax.table"].shape == (101,)
+
+
+def test_it_resumes_exactly_and_an_extension_keeps_the_decay(fast, corpus, bilm, tmp_path):
+    short = *FAST, "train.steps=4", "optimizer.decay_steps=10"
+    assert bilm(*tiny.train_arguments(corpus, tmp_path, *short)).code == 0
+    assert bilm(*tiny.train_arguments(corpus, tmp_path, *FAST, "train.steps=12")).code == 0
+    tiny.assert_same_bits(tiny.checkpoint(tmp_path, 10), tiny.checkpoint(fast, 10))
+    for run in (fast, tmp_path):
+        assert (
+            json.loads((run / "run.json").read_text())["config"]["optimizer"]["decay_steps"] == 10
+        )
+    changed = tiny.train_arguments(corpus, tmp_path, *FAST, "optimizer.decay_steps=20")
+    bilm(*changed).refuses("optimizer.decay_steps is 20")
+
+
+def test_one_device_in_microbatches_gives_the_run_of_four_devices(fast, corpus, tmp_path):
+    settings = *FAST, "cluster.microbatches=2", "log.profile_steps=[3, 4]"
+    command = tiny.train_arguments(corpus, tmp_path / "run", *settings)
+    assert tiny.spawn(command, tmp_path / "log").wait(300) == 0
+    assert tiny.metrics(tmp_path / "run") == pytest.approx(tiny.metrics(fast), abs=1e-4)
+    theirs = tiny.checkpoint(fast)
+    for name, array in tiny.checkpoint(tmp_path / "run").items():
+        np.testing.assert_allclose(array, theirs[name], atol=1e-4, rtol=1e-4, err_msg=name)
+    assert any((tmp_path / "run/profile").rglob("*.xplane.pb"))
+    assert all(0 < x < 1 for x in tiny.metrics(tmp_path / "run", "utilisation").values())
+
+
+def test_microbatches_must_divide_a_devices_rows(corpus, bilm, tmp_path):
+    arguments = tiny.train_arguments(corpus, tmp_path / "run", "cluster.microbatches=3")
+    bilm(*arguments).refuses("cluster.microbatches is 3", "2 rows")
+
+
+def test_either_optimizer_can_start_from_the_others_run(fast, trained, corpus, bilm, tmp_path):
+    for i, (start, settings) in enumerate([(fast, ()), (trained, FAST)]):
+        command = tiny.train_arguments(corpus, tmp_path / str(i), *settings, "train.steps=10")
+        assert bilm(*command, "--set", "eval.every_steps=0", "--init-from", start).code == 0
+        before, after = tiny.checkpoint(start), tiny.checkpoint(tmp_path / str(i), 5)
+        assert ("means.lstm0.bias" in after) == bool(settings)
+        bias, others = "weights.softmax.bias", tiny.checkpoint(fast if settings else trained, 5)
+        assert np.abs(after[bias] - before[bias]).max() < np.abs(after[bias] - others[bias]).min()
