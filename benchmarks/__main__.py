@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.material import Material
-from benchmarks.turns import Worker, steps_per_second
+from benchmarks.results import Row, absolute, add_material_arguments, collect
+from benchmarks.turns import Worker, module, steps_per_second
 from bilm_jax.config.loading import load_config
 
 RECIPES = {
@@ -18,7 +18,6 @@ RECIPES = {
     "original": ("elmo", 128, 793_471),
 }
 PRODUCT_FLOPS = 2 * 2048**3
-Row = dict[str, Any]
 
 
 class Suite:
@@ -39,8 +38,8 @@ class Suite:
         text = self.material.plain_text("train", 6000)
         peers = {
             "bilm-tf": self._bilm_tf("train", options, corpus / "vocab.txt", text, self.scratch),
-            "pytorch": _module("pytorch_train", options, corpus),
-            "plain-jax": _module("plain_jax_train", options, corpus),
+            "pytorch": module("pytorch_train", options, corpus),
+            "plain-jax": module("plain_jax_train", options, corpus),
             "30k-words": self._train(recipe, 30_000),
         }
         with Worker(self._train(recipe, words), self._cache()) as ours:
@@ -65,9 +64,9 @@ class Suite:
             words, work = len(text.read_text("utf-8").split()), (model, text, batch)
             peers = {
                 "bilm-tf": self._bilm_tf("embed", *work),
-                "allennlp": _module("allennlp_embed", *work),
+                "allennlp": module("allennlp_embed", *work),
             }
-            with Worker(_module("ours", "embed", *work), self._cache()) as ours:
+            with Worker(module("ours", "embed", *work), self._cache()) as ours:
                 for name in (name for name in peers if name in self.arguments.peers):
                     yield self._compare(f"{task} {recipe}", ours, name, peers[name], words)
 
@@ -75,7 +74,7 @@ class Suite:
         preset, _, words = RECIPES[recipe]
         model = self.material.untrained_hdf5(recipe, config := load_config(preset))
         text = self.material.plain_text("heldout", 6000)
-        with Worker(_module("ours", "evaluate", model, text, words), self._cache()) as ours:
+        with Worker(module("ours", "evaluate", model, text, words), self._cache()) as ours:
             rate, product = self._against_product(ours)
             targets = 1024 * rate  # only the softmax's own product is counted as useful work
             useful = targets * 2 * words * config.model.lstm.dim
@@ -96,7 +95,7 @@ class Suite:
             }
 
     def _against_product(self, ours: Worker) -> tuple[float, float]:
-        with Worker(_module("ours", "multiply")) as product:
+        with Worker(module("ours", "multiply")) as product:
             rates = steps_per_second([ours, product], self.arguments.steps, self.arguments.seconds)
         return rates[0], rates[1] * PRODUCT_FLOPS
 
@@ -125,49 +124,25 @@ class Suite:
         return {"BILM_CACHE": str(self.scratch / "cache")}
 
 
-def _module(name: str, *arguments: object) -> list[Any]:
-    return [sys.executable, "-m", f"benchmarks.workers.{name}", *arguments]
-
-
-def table(rows: list[Row]) -> str:
-    def cell(value: Any) -> str:
-        return f"{value:,.{0 if value > 100 else 2}f}" if isinstance(value, float) else str(value)
-
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [
-        columns,
-        ["---"] * len(columns),
-        *([cell(r.get(c, "")) for c in columns] for r in rows),
-    ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def main() -> None:
-    def absolute(text: str) -> Path:
-        return Path(text).absolute()
-
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add, tasks = parser.add_argument, ["training", "embedding", "evaluation"]
     peers = ["bilm-tf", "pytorch", "plain-jax", "allennlp", "30k-words"]
-    add("--train", required=True, metavar="TEXT", help="tokenized text, some millions of words")
-    add("--heldout", required=True, metavar="TEXT")
-    add("--work", type=absolute, default="runs/benchmarks", help="for corpora and results")
+    add_material_arguments(parser)
     add("--bilm-tf-python", type=absolute, default=".venv-bilm-tf/bin/python")
     add("--tasks", nargs="+", choices=tasks, default=tasks)
     add("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     add("--peers", nargs="*", choices=peers, default=peers)
     add("--steps", type=int, default=2, help="the least that each side is timed for")
     add("--seconds", type=float, default=10)
-    arguments, rows = parser.parse_args(), []
-    arguments.work.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
+    arguments = parser.parse_args()
+
+    def rows(scratch: Path) -> Iterator[Row]:
         for task in arguments.tasks:
             for recipe in (r for r in arguments.recipes if r != "mini" or task == "training"):
-                for row in getattr(Suite(arguments, Path(scratch)), task)(recipe):
-                    print(json.dumps(row), file=sys.stderr, flush=True)
-                    rows.append(row)
-                    (arguments.work / "results.json").write_text(json.dumps(rows, indent=2))
-    print(table(rows))
+                yield from getattr(Suite(arguments, scratch), task)(recipe)
+
+    collect(rows, arguments.work / "results.json")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,17 @@ import re
 import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 _TURN_S = 1.5
+
+
+def module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", f"benchmarks.workers.{name}", *map(str, arguments)]
 
 
 class Worker:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -15,15 +16,22 @@ def plain_batches(corpus: Corpus, config: Config) -> Iterator[tuple[np.ndarray, 
     """Character ids, targets, negatives, and the log expected counts of the last two.
     The first axis of each is the direction."""
     rows, words = Rows(corpus.train, config.train, 0), len(corpus.vocabulary)
-    for step in itertools.count():
+
+    def batch(step: int) -> tuple[np.ndarray, ...]:
         inputs, types = rows.read(step, range(config.train.global_batch))
-        ids = corpus.train.spellings.character_ids(inputs.ravel(), 50).reshape(*inputs.shape, 50)
-        draws = [
-            draw_negatives(words, config.softmax.negatives or words, 0, step, 0, d) for d in (0, 1)
-        ]
+        distinct, index = np.unique(inputs, return_inverse=True)
+        ids = corpus.train.spellings.character_ids(distinct, 50).astype(np.int32)
+        count = config.softmax.negatives or words
+        draws = [draw_negatives(words, count, 0, step, 0, d) for d in (0, 1)]
         targets, negatives = corpus.target_ids(types), np.stack([draw.ids for draw in draws])
         expected = [
             np.stack([log_expected_count(x[d], draws[d].tries, words) for d in (0, 1)])
             for x in (targets, negatives)
         ]
-        yield ids.astype(np.int32), targets, negatives, *expected
+        return ids[index.reshape(inputs.shape)], targets, negatives, *expected
+
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(batch, 0)
+        for step in itertools.count(1):
+            ready, ahead = ahead, pool.submit(batch, step)
+            yield ready.result()
