@@ -38,3 +38,18 @@ def test_the_model_gives_the_same_warm_vectors(name, bilm):
     if name != "hdf5":
         result = bilm("eval", FOLDER / name, reference.HELDOUT, "--json").json
         assert result["perplexity"] == pytest.approx(EXPECTED["perplexity"], rel=1e-5)
+
+
+def test_the_run_with_adam_resumes_as_it_would_have(bilm, tmp_path):
+    run = shutil.copytree(FOLDER / "adam/run", tmp_path / "run")
+    command = tiny.train_arguments(FOLDER / "corpus", run, config=FOLDER / "adam/config.yaml")
+    assert "Resuming from step 4" in bilm(*command).err
+    expected = json.loads((FOLDER / "adam/losses.json").read_text())
+    assert list(tiny.metrics(run).values()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_task_model_predicts_the_same(bilm, tmp_path):
+    (tmp_path / "text").write_text(" ".join(EXPECTED["sentence"]))
+    result = bilm("predict", FOLDER / "task", tmp_path / "text", "--json").json
+    expected = json.loads((FOLDER / "task-probabilities.json").read_text())
+    assert result["probabilities"] == pytest.approx(expected, abs=1e-3)

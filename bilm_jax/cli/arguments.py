@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from bilm_jax.text.reader import ReadOptions
 
 if TYPE_CHECKING:
+    from bilm_jax.storage.stored_model import StoredModel
     from bilm_jax.text.sources import Source
 
 TEXT_HELP = "a file, folder, glob, - for standard input, tfds:NAME[/SPLIT] or benchmark:lm1b"
@@ -36,10 +37,28 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
+def add_seed(parser: argparse.ArgumentParser, purpose: str) -> None:
+    def seed(text: str) -> int:
+        if natural(text) >= 2**31:
+            raise argparse.ArgumentTypeError(f"it must be below {2**31}")
+        return int(text)
+
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help=purpose)
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", default="utf-8", metavar="NAME", help="of files with no byte-order mark"
     )
+
+
+def encoding(arguments: argparse.Namespace) -> str:
+    """Refuses one that is not known."""
+    return ReadOptions(arguments.encoding).encoding
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    add_encoding(parser)
     parser.add_argument(
         "--text-field", default="text", metavar="NAME", help="in JSON Lines and TFDS records"
     )
@@ -51,9 +70,22 @@ def sources(texts: Sequence[str], arguments: argparse.Namespace) -> "list[Source
     return find_sources(texts, ReadOptions(arguments.encoding, arguments.text_field))
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run, an export or anyone's ELMo weights")
+def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?" if optional else None,
+        metavar="MODEL",
+        help="a run, an export or anyone's ELMo weights",
+    )
     parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: the latest)")
+
+
+def stored_model(arguments: argparse.Namespace) -> "StoredModel":
+    from bilm_jax.cluster.runtime import use_compilation_cache
+    from bilm_jax.storage.models import open_model
+
+    use_compilation_cache()
+    return open_model(arguments.model, arguments.step)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from bilm_jax import __version__
-from bilm_jax.cli import demo, launch, prepare, train, use
+from bilm_jax.cli import demo, launch, prepare, study, tasks, train, use
 from bilm_jax.errors import BilmError, Exit, explain
 
 log = logging.getLogger("bilm_jax")
@@ -33,7 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, prepare, train, use, launch):
+    for module in (demo, prepare, train, use, launch, study, tasks):
         module.add_commands(commands)
     return parser
 

@@ -54,12 +54,9 @@ def _numbers(text: str) -> list[int]:
 
 
 def _engine(arguments: argparse.Namespace) -> "Engine":
-    from bilm_jax.cluster.runtime import use_compilation_cache
     from bilm_jax.inference.model import Engine
-    from bilm_jax.storage.models import open_model
 
-    use_compilation_cache()
-    return Engine(open_model(arguments.model, arguments.step))
+    return Engine(shared.stored_model(arguments))
 
 
 def _eval(arguments: argparse.Namespace) -> None:

@@ -1,13 +1,12 @@
 """ELMo as a layer of a Flax NNX task model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from bilm_jax.cluster.mesh import compute_for
+from bilm_jax.downstream.padded import sentence_layers
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.inference.model import Engine, Start
 from bilm_jax.locations import PathLike
@@ -15,7 +14,6 @@ from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.scalar_mix import ScalarMix
 from bilm_jax.model.weights import stored
 from bilm_jax.storage.models import open_model
-from bilm_jax.text.characters import PADDING, marker_ids
 
 
 class Frozen(nnx.Variable):
@@ -71,22 +69,7 @@ class Elmo(nnx.Module):
         if ids.ndim != 3 or ids.shape[2] != width:
             raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
         model = BiLM(stored({name: x[...] for name, x in self.bilm.items()}), self._config)
-        ids, (batch, length, _) = jnp.asarray(ids).swapaxes(0, 1), ids.shape
-        mask = ids[..., 0] > 0
-        characters = jnp.where(ids > 0, ids - 1, PADDING).reshape(-1, width)
-        encoded = model.encoder(jnp.asarray(marker_ids(width)), characters, compute=self._compute)
-        words = encoded[2:].reshape(length, batch, self.dim // 2)
-
-        # Each sentence is reversed within its own length, which is its own inverse.
-        time = jnp.arange(length)[:, None]
-        mirror = jnp.where(mask, mask.sum(axis=0) - 1 - time, time)[..., None]
-        markers = jnp.broadcast_to(encoded[:2, None, None], (2, 1, batch, self.dim // 2))
-        x = jnp.concatenate([markers, jnp.stack([words, jnp.take_along_axis(words, mirror, 0)])], 1)
-        start: Any = jax.tree.map(lambda s: jnp.repeat(s, batch, axis=1), self.start.get_value())
-        outputs, _ = model(x, start, self._compute)
-        halves = [(y[0, 1:], jnp.take_along_axis(y[1, 1:], mirror, 0)) for y in outputs]
-        layers = jnp.stack([jnp.concatenate(pair, -1) for pair in [(words, words), *halves]])
-        return (layers * mask[..., None]).transpose(2, 0, 1, 3), mask.T
+        return sentence_layers(model, self.start.get_value(), ids, self._compute)
 
     def penalty(self) -> Float[Array, ""]:
         """The mixes' L2 term, to add to the task's loss."""

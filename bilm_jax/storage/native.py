@@ -1,5 +1,6 @@
 """The native export: safetensors and JSON, with a checksum for every file."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,12 @@ WEIGHTS_FILE, SOFTMAX_FILE = "weights.safetensors", "softmax.safetensors"
 
 
 def write_native(model: StoredModel, folder: Path) -> None:
-    _save(model.weights, folder / WEIGHTS_FILE)
+    save_arrays(model.weights, folder / WEIGHTS_FILE)
     model.tokenizer.save(folder)
     if model.read_softmax:
         vocabulary, softmax = model.read_softmax()
         vocabulary.save(folder)
-        _save(softmax, folder / SOFTMAX_FILE)
+        save_arrays(softmax, folder / SOFTMAX_FILE)
     content = {
         "model": model.config.model_dump(mode="json"),
         "tokenizer": model.tokenizer.entry,
@@ -45,13 +46,7 @@ def read_native(folder: Path) -> StoredModel:
     manifest = read_manifest(folder / MANIFEST, "export")
     config = override(Config(), flatten({"model": manifest["model"]}), str(folder / MANIFEST)).model
 
-    def checked(name: str) -> Path:
-        if not (folder / name).is_file() or sha256(folder / name) != manifest["sha256"][name]:
-            raise DamagedError(
-                f"{folder / name} is missing, truncated or damaged: it does not match its "
-                "checksum. Copy or export the model again."
-            )
-        return folder / name
+    checked = partial(checked_file, folder, manifest=manifest)
 
     def read(name: str, shapes: dict[str, Any]) -> Arrays:
         arrays = load_file(checked(name))
@@ -74,6 +69,15 @@ def read_native(folder: Path) -> StoredModel:
     )
 
 
-def _save(arrays: Arrays, path: Path) -> None:
-    save_file({name: np.ascontiguousarray(x) for name, x in arrays.items()}, path)
+def checked_file(folder: Path, name: str, manifest: dict[str, Any]) -> Path:
+    if not (folder / name).is_file() or sha256(folder / name) != manifest["sha256"][name]:
+        raise DamagedError(
+            f"{folder / name} is missing, truncated or damaged: it does not match its "
+            "checksum. Copy or export the model again."
+        )
+    return folder / name
+
+
+def save_arrays(arrays: Arrays, path: Path) -> None:
+    save_file({name: np.asarray(x, order="C") for name, x in arrays.items()}, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

@@ -1,0 +1,89 @@
+"""`bilm report`, `probe` and `analyze`: the commands that look at runs and at a model's layers."""
+
+import argparse
+import logging
+from typing import Any
+
+from bilm_jax.cli import arguments as shared
+
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "report", _report, "draw runs' loss and perplexity")
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("--out", default="report.html", metavar="FILE",
+                        help="ending in .html or .png (default: report.html)")  # fmt: skip
+
+    parser = shared.add_command(commands, "probe", _probe, "measure what each layer knows")
+    parser.add_argument("probe", choices=["pos", "senses"])
+    shared.add_model(parser)
+    parser.add_argument("--train", required=True, metavar="FILE", help="to fit the probe on")
+    parser.add_argument("--test", required=True, metavar="FILE", help="to score it on")
+    shared.add_seed(parser, "of the untrained model")
+    shared.add_encoding(parser)
+    shared.add_json(parser)
+
+    parser = shared.add_command(commands, "analyze", _analyze, "measure how contextual layers are")
+    add = parser.add_argument
+    shared.add_model(parser)
+    add("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
+    add("--word", help="draw this word's uses")
+    add("--out", metavar="FILE", help="an HTML page (default: analysis.html with --word, or none)")
+    add("--sentences", type=shared.positive, default=5000, metavar="N",
+        help="how many to sample (default: 5000)")  # fmt: skip
+    add("--min-uses", type=shared.positive, default=5, metavar="N",
+        help="a word counts if it is in this many of them (default: 5)")  # fmt: skip
+    shared.add_seed(parser, "of the samples")
+    shared.add_reading(parser)
+    shared.add_json(parser)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from bilm_jax.downstream.report import write_report
+
+    write_report(arguments.runs, arguments.out)
+    print(f"Wrote {arguments.out}")
+
+
+def _probe(arguments: argparse.Namespace) -> None:
+    from bilm_jax.text.labelled import read_senses, read_tagged
+
+    tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
+    read: Any = read_tagged if tags else read_senses
+    train, test = read(arguments.train, encoding), read(arguments.test, encoding)
+    from bilm_jax.downstream.probes import probe_senses, probe_tags
+
+    probe: Any = probe_tags if tags else probe_senses
+    result = probe(shared.stored_model(arguments), train, test, arguments.seed)
+    lines = ["Layer  Accuracy  Untrained"]
+    lines += [
+        "{layer:5}  {accuracy:8.1%}  {untrained_accuracy:9.1%}".format(**layer)
+        for layer in result["layers"]
+    ]
+    baseline = "Each word's most frequent tag" if tags else "Each lemma's most frequent sense"
+    lines.append(f"{baseline} scores {result['baseline']:.1%} of {result['examples']:,} words.")
+    shared.show(arguments, result, "\n".join(lines))
+
+
+def _analyze(arguments: argparse.Namespace) -> None:
+    sources = shared.sources(arguments.text, arguments)
+    from bilm_jax.downstream import pages
+    from bilm_jax.downstream.analysis_page import analysis_page
+    from bilm_jax.downstream.contextuality import Sampling, analyze
+    from bilm_jax.inference.model import Engine
+
+    out = arguments.out or (arguments.word and "analysis.html")
+    path = pages.check_target(out, ".html") if out else None
+    sampling = Sampling(arguments.sentences, arguments.min_uses, arguments.seed)
+    analysis = analyze(Engine(shared.stored_model(arguments)), sources, sampling, arguments.word)
+    if path:
+        pages.write(path, analysis_page(analysis, arguments.model))
+        log.info(f"Wrote {out}")
+    measures = "self_similarity", "intra_sentence_similarity", "explainable_variance"
+    lines = ["Layer  Anisotropy  Self-similarity   Intra-sentence  Explainable variance"]
+    for layer in analysis.figures["layers"]:
+        cells = (f"{layer[m]:.3f} ({layer[f'{m}_adjusted']:.3f})".rjust(17) for m in measures)
+        lines.append(f"{layer['layer']:5}  {layer['anisotropy']:10.3f}{''.join(cells)}")
+    lines.append("In brackets: less the same measure for random words. Variance is not centred.")
+    shared.show(arguments, analysis.figures, "\n".join(lines))
