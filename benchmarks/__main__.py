@@ -58,17 +58,10 @@ class Suite:
         }
 
     def embedding(self, recipe: str) -> Iterator[Row]:
-        model = self.material.untrained_hdf5(recipe, load_config(RECIPES[recipe][0]))
-        for task, lines, batch in (("embed", 512, 64), ("embed singly", 16, 1)):
-            text = self.material.plain_text("heldout", lines)
-            words, work = len(text.read_text("utf-8").split()), (model, text, batch)
-            peers = {
-                "bilm-tf": self._bilm_tf("embed", *work),
-                "allennlp": module("allennlp_embed", *work),
-            }
-            with Worker(module("ours", "embed", *work), self._cache()) as ours:
-                for name in (name for name in peers if name in self.arguments.peers):
-                    yield self._compare(f"{task} {recipe}", ours, name, peers[name], words)
+        return self._embed(f"embed {recipe}", recipe, lines=512, batch=64)
+
+    def singly(self, recipe: str) -> Iterator[Row]:
+        return self._embed(f"embed singly {recipe}", recipe, lines=16, batch=1)
 
     def evaluation(self, recipe: str) -> Iterator[Row]:
         preset, _, words = RECIPES[recipe]
@@ -80,6 +73,18 @@ class Suite:
             useful = targets * 2 * words * config.model.lstm.dim
             row = {"task": f"evaluate {recipe}", "ours": targets, "peak_gb": ours.peak_gb}
         yield row | {"product_gflops": product / 1e9, "utilisation": useful / product}
+
+    def _embed(self, task: str, recipe: str, lines: int, batch: int) -> Iterator[Row]:
+        model = self.material.untrained_hdf5(recipe, load_config(RECIPES[recipe][0]))
+        text = self.material.plain_text("heldout", lines)
+        words, work = len(text.read_text("utf-8").split()), (model, text, batch)
+        peers = {
+            "bilm-tf": self._bilm_tf("embed", *work),
+            "allennlp": module("allennlp_embed", *work),
+        }
+        with Worker(module("ours", "embed", *work), self._cache()) as ours:
+            for name in (name for name in peers if name in self.arguments.peers):
+                yield self._compare(task, ours, name, peers[name], words)
 
     def _compare(self, task: str, ours: Worker, name: str, command: list[Any], units: int) -> Row:
         with Worker(command) as peer:
@@ -126,7 +131,7 @@ class Suite:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, tasks = parser.add_argument, ["training", "embedding", "evaluation"]
+    add, tasks = parser.add_argument, ["training", "embedding", "singly", "evaluation"]
     peers = ["bilm-tf", "pytorch", "plain-jax", "allennlp", "30k-words"]
     add_material_arguments(parser)
     add("--bilm-tf-python", type=absolute, default=".venv-bilm-tf/bin/python")

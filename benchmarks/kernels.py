@@ -15,7 +15,8 @@ class Kernel(NamedTuple):
 
 
 def read_kernels(trace: Path) -> list[Kernel]:
-    """Every kernel that a GPU ran, in order. Transfers from and to the host are left out."""
+    """Every kernel that a GPU ran, in order. Transfers from and to the host are left out.
+    The profiler misses most repeats of a loop that lies inside a CUDA graph."""
     profile = jax.profiler.ProfileData.from_file(str(max(trace.rglob("*.xplane.pb"))))
     kernels = [
         Kernel(event.name, event.start_ns / 1e6, (event.start_ns + event.duration_ns) / 1e6)

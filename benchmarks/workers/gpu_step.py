@@ -28,7 +28,7 @@ from bilm_jax.training.step import make_step
 TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02, "update": 0.05}
 _TIMED, _TRACED = 20, 5
 
-runtime.tune_gpus()
+runtime.tune_gpus("bfloat16")
 runtime.use_compilation_cache()  # the later stages start from it
 config, corpus = load_config(sys.argv[1], sys.argv[3:]), open_corpus(sys.argv[2])
 device, mesh = jax.devices()[0], make_mesh(jax.devices()[:1])

@@ -10,17 +10,19 @@ from importlib.util import find_spec
 from bilm_jax.locations import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_GPU_FLAGS = (
-    "--xla_gpu_enable_triton_gemm=false "
+_NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
+_LOOPS_IN_GRAPHS = (
     "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONDITIONAL"
 )
 
 
-def tune_gpus() -> None:
+def tune_gpus(precision: str) -> None:
     """Without Triton's products the step compiles in half the time and runs as fast. With loops
-    inside CUDA graphs, the device does not wait for the host to read their counters."""
+    inside CUDA graphs, the device does not wait for the host to read their counters; but that
+    seems to slow the loops over time, which float32 keeps."""
     if find_spec("jax_plugins"):
-        os.environ["XLA_FLAGS"] = f"{_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"  # theirs win
+        ours = [_NO_TRITON] if precision == "float32" else [_NO_TRITON, _LOOPS_IN_GRAPHS]
+        os.environ["XLA_FLAGS"] = " ".join([*ours, os.environ.get("XLA_FLAGS", "")])  # theirs win
 
 
 def use_deterministic_kernels() -> None:

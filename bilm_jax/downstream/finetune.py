@@ -21,7 +21,6 @@ from bilm_jax.storage.stored_model import StoredModel
 from bilm_jax.text.labelled import Example, read_classified, read_tagged
 from bilm_jax.text.tokenizers import Tokenizer
 
-MAX_LABELS = 5_000
 _EPOCHS, _FEWEST_STEPS, _MOST_EVALUATIONS, _MOST_WORDS = 6, 150, 10, 50_000
 
 log = logging.getLogger(__name__)
@@ -117,10 +116,10 @@ def _first_model(
     source: StoredModel | None, tokenizer: Tokenizer, train: list[Example], request: FinetuneRequest
 ) -> TaskModel:
     labels = tuple(sorted({label for example in train for label in example.labels}))
-    if not 2 <= len(labels) <= MAX_LABELS:
+    if len(labels) < 2:
         raise BilmError(
-            f"The examples taken from {request.train} have {len(labels):,} different labels, such "
-            f"as {labels[0][:60]!r}; 2 to {MAX_LABELS:,} are needed. Check --task and the columns."
+            f"Every example taken from {request.train} has the label {labels[0][:60]!r}, so there "
+            "is nothing to learn. Check --task, --examples and the file's columns."
         )
     spec, bilm = TaskSpec(request.task, labels, (), mixes=0, layers=0, dim=0), None
     if source and request.mode != "none":

@@ -16,7 +16,7 @@ from bilm_jax.errors import BilmError
 from bilm_jax.locations import PathLike
 from bilm_jax.storage.run import Run
 
-_MOST_POINTS = 400
+_MOST_POINTS, _OUTLIER = 400, 20
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -107,7 +107,11 @@ def _draw(histories: Sequence[History]) -> Figure:
 def _scale_perplexity(axes: Axes, values: np.ndarray) -> None:
     if not len(values := values[np.isfinite(values)]):
         axes.text(0.5, 0.5, "Not evaluated", ha="center", transform=axes.transAxes)
-    elif values.max() > 5 * values.min():
+        return
+    # One evaluation gone astray would flatten the rest, so its line leaves the picture.
+    if len(usual := values[values < _OUTLIER * np.median(values)]) < len(values):
+        axes.set_ylim(usual.min() / 1.1, usual.max() * 1.5)
+    if usual.max() > 5 * usual.min():
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=30))
         axes.yaxis.set_major_formatter("{x:,.0f}")

@@ -1,7 +1,9 @@
 """Labelled text: tagged words, classified sentences, and uses of word senses."""
 
 import csv
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,12 +13,15 @@ from bilm_jax.text.reader import read_lines
 from bilm_jax.text.tokenizers import Tokenizer
 
 MAX_TASK_TOKENS = 5_000  # in one example
+MAX_LABELS = 5_000
 
 _LABEL_NAMES = {"label", "labels", "class", "category", "sentiment", "target", "tag", "tags", "ner"}
 _LABEL_NAMES |= {"ner_tag", "pos", "upos", "entity", "sense", "key"}
 _TEXT_NAMES = {"text", "sentence", "review", "tweet", "token", "tokens", "word", "words", "form"}
 _DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", " ": "spaces"}
 _CONLLU_COLUMNS, _FORM, _UPOS = 10, 1, 3
+
+log = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
@@ -187,6 +192,7 @@ def _header(fields: list[str]) -> tuple[int, int] | None:
     text, label = (
         [i for i, x in enumerate(names) if x in kind] for kind in (_TEXT_NAMES, _LABEL_NAMES)
     )
+    label += [names.index("label")] if "label" in names else []
     return (text[0], label[-1]) if text and label else None
 
 
@@ -210,6 +216,15 @@ def _check_length(lines: _Lines, number: int, words: Sequence[str]) -> None:
 
 
 def _some(lines: _Lines, examples: list[Example]) -> list[Example]:
+    """Says what was read, since columns without a header can be taken for one another."""
     if not examples:
         raise BilmError(f"{lines.name} has no examples.")
+    labels = Counter(label for example in examples for label in example.labels)
+    shown = ", ".join(repr(label[:30]) for label, _ in labels.most_common(5))
+    if len(labels) > MAX_LABELS:
+        raise BilmError(
+            f"{lines.name} has {len(labels):,} different labels, such as {shown}; the limit is "
+            f"{MAX_LABELS:,}. If those are not labels, add a header that names `text` and `label`."
+        )
+    log.info(f"{lines.name}: {len(examples):,} examples, {len(labels):,} labels, such as {shown}")
     return examples

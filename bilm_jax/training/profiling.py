@@ -1,9 +1,12 @@
 """A profiler trace of some steps, for TensorBoard or Perfetto."""
 
 import logging
+import tempfile
+from pathlib import Path
 
 import jax
 
+from bilm_jax.locations import copy_file, is_remote
 from bilm_jax.storage.run import Run
 
 log = logging.getLogger(__name__)
@@ -11,7 +14,8 @@ log = logging.getLogger(__name__)
 
 class Profile:
     def __init__(self, run: Run, steps: tuple[int, int] | None) -> None:
-        self._folder, self._steps, self._tracing = run.path / "profile", steps, False
+        self._folder, self._steps = run.path / "profile", steps
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def after(self, step: int) -> None:
         if self._steps is None:
@@ -19,14 +23,21 @@ class Profile:
         first, last = self._steps
         if step >= last:
             self.stop()
-        elif step + 1 >= first and not self._tracing:
+        elif step + 1 >= first and self._scratch is None:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # it would slow the host down, and so change the answer
-            jax.profiler.start_trace(str(self._folder), profiler_options=options)
-            self._tracing = True
+            self._scratch = tempfile.TemporaryDirectory()  # the profiler cannot write to gs://
+            jax.profiler.start_trace(self._scratch.name, profiler_options=options)
 
     def stop(self) -> None:
-        if self._tracing:
+        if self._scratch is None:
+            return
+        scratch, self._scratch = self._scratch, None
+        with scratch as local:
             jax.profiler.stop_trace()
-            self._tracing = False
-            log.info(f"Wrote a profile to {self._folder}")
+            for file in filter(Path.is_file, Path(local).rglob("*")):
+                target = self._folder / file.relative_to(local)
+                if not is_remote(target):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                copy_file(file, target)
+        log.info(f"Wrote a profile to {self._folder}")

@@ -28,7 +28,7 @@ def train(
         request = resolve(config, data, out, assignments, init_from)
         if sum(map(math.prod, dense_shapes(request.record.config.model).values())) < _SMALL_MODEL:
             runtime.keep_freed_memory()
-        runtime.tune_gpus()
+        runtime.tune_gpus(request.record.config.train.precision)
         runtime.use_compilation_cache()
         from bilm_jax.training.job import run_job  # a mistake is reported without waiting for JAX
 

@@ -107,7 +107,7 @@ def test_full_tuning_unfreezes_from_the_top(bilm, reference_export, files, tmp_p
 def test_the_control_needs_no_model_and_mistakes_lose_nothing(bilm, files, tmp_path):
     arguments = files("classify")
     bilm("finetune", *arguments).refuses("needs a MODEL")
-    bilm("finetune", *arguments, "--mode", "none", "--examples", 1).refuses("1 different labels")
+    bilm("finetune", *arguments, "--mode", "none", "--examples", 1).refuses("nothing to learn")
     assert not (tmp_path / "out").exists()
     result = bilm("finetune", *arguments, "--mode", "none", "--json").json
     assert result["mixes"] == [] and result["test"]["accuracy"] > 0.9

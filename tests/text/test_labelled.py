@@ -87,10 +87,11 @@ def classified(path):
         (read_tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected a word and its tag"),
         (read_tagged, "1" + "\t_" * 9 + "\n2\tshort\n", "line 2: expected CoNLL-U"),
         (read_tagged, "\n \n", "no examples"),
+        (read_tagged, "".join(f"O\tword{i}\n\n" for i in range(5001)), "5,001 different labels"),
         (read_senses, "a%1\t0\tx\na%1\t2\tx y\n", "line 2: the index is past"),
         (read_senses, "a%1\t0\tx\na%1\t-1\tx y\n", "line 2: expected lemma"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_malformed_row_is_named_by_its_line(tmp_path, read, text, message):
     (tmp_path / "file").write_text(text)
