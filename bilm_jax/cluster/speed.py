@@ -10,7 +10,7 @@ from bilm_jax.model.compute import Compute
 
 def product_rate(compute: Compute, repeats: int = 5) -> float:
     """FLOP/s of one device, at its best of a few tries."""
-    size = 8192 if compute.accelerator else 1024
+    size = 1024 if jax.default_backend() == "cpu" else 8192
     # Not a constant, on which a GPU draws less power and runs faster.
     block = np.random.default_rng(0).standard_normal((size // 16, size), np.float32)
     x = jax.device_put(np.tile(block.astype(jax.numpy.dtype(compute.dtype)), (16, 1)))

@@ -21,7 +21,8 @@ from bilm_jax.storage.stored_model import StoredModel
 from bilm_jax.text.labelled import Example, read_classified, read_tagged
 from bilm_jax.text.tokenizers import Tokenizer
 
-_EPOCHS, _FEWEST_STEPS, _MOST_EVALUATIONS, _MOST_WORDS = 6, 150, 10, 50_000
+_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 6, 50, 150
+_MOST_EVALUATIONS, _MOST_WORDS = 10, 50_000
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +69,7 @@ def finetune(source: StoredModel | None, request: FinetuneRequest) -> dict[str, 
     with new_folder(request.out, MANIFEST) as folder:
         frozen = "valid" in parts and request.mode == "frozen"
         known = model.vectors(sentences["valid"]) if frozen else None
-        epochs = request.epochs or max(
-            _EPOCHS, _FEWEST_STEPS * request.batch // len(parts["train"])
-        )
+        epochs = request.epochs or _default_epochs(len(parts["train"]), request.batch)
         trained = train_epochs(
             model,
             sentences["train"],
@@ -97,6 +96,10 @@ def finetune(source: StoredModel | None, request: FinetuneRequest) -> dict[str, 
         results |= {"mixes": model.mixes(), "examples": len(parts["train"]), "seed": request.seed}
         model.save(folder, results)
     return results
+
+
+def _default_epochs(examples: int, batch: int) -> int:
+    return min(max(_EPOCHS, _FEWEST_STEPS * batch // examples), _MOST_EPOCHS)
 
 
 def _read_parts(request: FinetuneRequest, tokenizer: Tokenizer) -> dict[str, list[Example]]:

@@ -33,11 +33,10 @@ def _forward(
     windows, kernel = compute.cast(windows), compute.cast(kernel)
     columns, words, _ = windows.shape
     if compute.accelerator:
-        responses = compute.rounded_product(windows.reshape(columns * words, -1), kernel)
+        responses = compute.product(windows.reshape(columns * words, -1), kernel)
         allowed = jnp.arange(columns)[:, None, None] < valid
         responses = jnp.where(allowed, responses.reshape(columns, words, -1), -jnp.inf)
-        winner = responses.argmax(0).astype(jnp.int16)
-        return responses.max(0).astype(jnp.float32), (windows, kernel, winner, needed)
+        return responses.max(0), (windows, kernel, responses.argmax(0).astype(jnp.int16), needed)
 
     def visit(position: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         best, winner = so_far

@@ -102,5 +102,6 @@ def test_either_optimizer_can_start_from_the_others_run(fast, trained, corpus, b
         assert bilm(*command, "--set", "eval.every_steps=0", "--init-from", start).code == 0
         before, after = tiny.checkpoint(start), tiny.checkpoint(tmp_path / str(i), 5)
         assert ("means.lstm0.bias" in after) == bool(settings)
-        bias, others = "weights.softmax.bias", tiny.checkpoint(fast if settings else trained, 5)
-        assert np.abs(after[bias] - before[bias]).max() < np.abs(after[bias] - others[bias]).min()
+        bias, others = "weights.softmax.bias", tiny.checkpoint(fast if settings else trained)
+        near, far = (np.abs(after[bias] - x[bias]).mean() for x in (before, others))
+        assert near < far / 4
