@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -130,13 +130,11 @@ def _measure(
     ):
         columns |= {name: raw, f"{name}_adjusted": raw - baseline}
     return {
-        "layers": list(_by_layer(columns, range(model.layers))),
+        "layers": [
+            {"layer": i} | {name: float(x[i]) for name, x in columns.items()}
+            for i in range(model.layers)
+        ],
         "explainable_variance_centred": False,
         "sentences": len(sentences),
         "words": len(words),
     }
-
-
-def _by_layer(columns: dict[str, np.ndarray], layers: Iterable[int]) -> Iterator[dict[str, Any]]:
-    for i in layers:
-        yield {"layer": i} | {name: float(values[i]) for name, values in columns.items()}

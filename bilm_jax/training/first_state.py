@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def first_state(layout: StateLayout, corpus: Corpus, model: StoredModel | None) -> TrainState:
     """Whatever `model` lacks (a softmax, accumulators) starts as in a fresh run."""
     config, weights, accumulators = layout.config, {}, {}
-    if config.softmax.initial_bias == "unigram":
+    if config.softmax.initial_bias == "unigram" and not (model and model.read_softmax):
         weights["softmax.bias"] = np.log(corpus.frequencies).astype(np.float32)
     if model:
         weights |= model.weights
