@@ -51,12 +51,12 @@ def finetune(source: StoredModel | None, request: FinetuneRequest) -> dict[str, 
     refuse_existing(locate(request.out))
     tokenizer = source.tokenizer if source else Tokenizer()
     parts = _read_parts(request, tokenizer)
-    model = _first_model(source, tokenizer, parts["train"], request)
     sentences = {
-        name: [sentence_of(model.spec, tokenizer, example.words) for example in examples]
+        name: [sentence_of(request.task, tokenizer, example.words) for example in examples]
         for name, examples in parts.items()
     }
     labels = {name: [example.labels for example in examples] for name, examples in parts.items()}
+    model = _first_model(source, tokenizer, sentences["train"], labels["train"], request)
     seen = {label for part in labels.values() for own in part for label in own}
     if unseen := sorted(seen - set(model.spec.labels)):
         log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
@@ -116,9 +116,13 @@ def _read_parts(request: FinetuneRequest, tokenizer: Tokenizer) -> dict[str, lis
 
 
 def _first_model(
-    source: StoredModel | None, tokenizer: Tokenizer, train: list[Example], request: FinetuneRequest
+    source: StoredModel | None,
+    tokenizer: Tokenizer,
+    sentences: list[Sentence],
+    answers: list[list[str]],
+    request: FinetuneRequest,
 ) -> TaskModel:
-    labels = tuple(sorted({label for example in train for label in example.labels}))
+    labels = tuple(sorted({label for own in answers for label in own}))
     if len(labels) < 2:
         raise BilmError(
             f"Every example taken from {request.train} has the label {labels[0][:60]!r}, so there "
@@ -128,11 +132,9 @@ def _first_model(
     if source and request.mode != "none":
         lstm, mixes = source.config.lstm, 1 + request.mix_output
         spec = replace(spec, mixes=mixes, layers=lstm.layers + 1, dim=2 * lstm.dim)
-        history = (
-            source.history if request.mode == "frozen" else {}
-        )  # its perplexity would be stale
+        # Tuning would make the recorded perplexity stale.
+        history = source.history if request.mode == "frozen" else {}
         bilm = replace(source, history=history, read_softmax=None, read_accumulators=None)
-    sentences: list[Sentence] = [sentence_of(spec, tokenizer, example.words) for example in train]
     counts = Counter(token.lower() for sentence in sentences for token in sentence.tokens)
     spec = replace(spec, words=tuple(w for w, n in counts.most_common(_MOST_WORDS) if n > 1))
     weights = jax.jit(lambda key: named_arrays(TaskNetwork(fresh(key), spec)))

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from bilm_jax.cluster.mesh import compute_for
 from bilm_jax.downstream.task_batches import Vectors, buckets, word_ids
-from bilm_jax.downstream.task_network import TaskNetwork, TaskSpec
+from bilm_jax.downstream.task_network import Kind, TaskNetwork, TaskSpec
 from bilm_jax.downstream.words import as_tokens
 from bilm_jax.errors import BilmError
 from bilm_jax.formats import read_manifest, write_manifest
@@ -38,8 +38,8 @@ class Sentence(NamedTuple):
     """Which of the network's outputs count: each word's first piece, or the sentence's one."""
 
 
-def sentence_of(spec: TaskSpec, tokenizer: Tokenizer, words: list[str]) -> Sentence:
-    if spec.kind == "classify":
+def sentence_of(kind: Kind, tokenizer: Tokenizer, words: list[str]) -> Sentence:
+    if kind == "classify":
         return Sentence(words, np.zeros(1, int))
     return Sentence(*as_tokens(tokenizer, words))
 
@@ -80,7 +80,7 @@ class TaskModel:
         lines = ((s.name, line) for s in sources for block in s.read() for line in block)
         while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
             split = [self._split(line, name) for name, line in block]
-            sentences = [sentence_of(self.spec, self.tokenizer, words) for words in split if words]
+            sentences = [sentence_of(self.spec.kind, self.tokenizer, x) for x in split if x]
             results = iter(self.probabilities(sentences) if sentences else ())
             for words in split:
                 chances = next(results) if words else np.empty((0, len(self.spec.labels)))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,25 @@ from bilm_jax.downstream.padded import sentence_layers
 from bilm_jax.downstream.task_batches import NO_LABEL, Bucket, buckets, padded, word_ids
 from bilm_jax.downstream.task_model import Sentence, TaskModel
 from bilm_jax.downstream.task_network import TaskNetwork, TaskSpec
-from bilm_jax.model.bilm import BiLM, State
+from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.compute import Compute
 from bilm_jax.model.weights import stored
 from bilm_jax.text.sentence_lists import batch_to_ids
+
+
+class _Program(NamedTuple):
+    spec: TaskSpec
+    compute: Compute
+    bilm: ModelConfig | None
+    """Only while some of the biLM is being tuned."""
+
+
+class _Batch(NamedTuple):
+    word_ids: np.ndarray
+    inputs: Any
+    """A start state and character ids for a biLM that is being tuned, or else its vectors."""
+    targets: np.ndarray
+    key: PRNGKeyArray
 
 
 def train_epochs(
@@ -44,34 +59,28 @@ def train_epochs(
     groups: list[Any] = [model.weights]
     if tuned := model.bilm if tune_bilm else None:
         groups += ulmfit.top_down(tuned.weights, tuned.config.lstm.layers)
-    states = ulmfit.start(groups)
+    groups, states = jax.device_put(groups), ulmfit.start(groups)
 
     for epoch in range(epochs):
-        # Until a layer of the biLM is unfrozen, its vectors are those computed before.
-        config = tuned.config if tuned and epoch else None
-        start = model.engine.network.start_state("warm") if model.engine and config else None
-        active = len(groups) if config else 1
+        # Each epoch unfreezes one more group. In the first, the biLM's vectors are those above.
+        thawed = min(epoch + 1, len(groups))
+        program = _Program(spec, compute, tuned.config if tuned and epoch else None)
+        start = model.engine.network.start_state("warm") if model.engine and program.bilm else None
         batches, losses = buckets(list(map(len, tokens)), rows, random.permutation(len(tokens))), []
         for bucket in map(batches.__getitem__, random.permutation(len(batches))):
             peak = rate * ulmfit.slanted_triangle(step := next(steps), epochs * len(batches))
-            inputs = (
-                _characters(config, tokens, bucket) if config else vectors and vectors.of(bucket)
-            )
             length = bucket.length if spec.kind == "tag" else 1
-            wanted = padded([targets[i] for i in bucket.members], bucket.rows, length, NO_LABEL)
-            batch = word_ids(spec, tokens, bucket), inputs, wanted
-            rates = np.array(ulmfit.layer_rates(peak, active, epoch), np.float32)
-            groups[:active], states[:active], loss = _step(
-                spec,
-                config,
-                compute,
-                groups[:active],
-                states[:active],
-                start,
-                batch,
-                rates,
-                key,
-                step,
+            batch = _Batch(
+                word_ids(spec, tokens, bucket),
+                (start, _characters(program.bilm, tokens, bucket))
+                if program.bilm
+                else vectors and vectors.of(bucket),
+                padded([targets[i] for i in bucket.members], bucket.rows, length, NO_LABEL),
+                jax.random.fold_in(key, step),
+            )
+            frozen = groups[thawed:] if program.bilm else []
+            groups[:thawed], states[:thawed], loss = _step(
+                program, groups[:thawed], states[:thawed], frozen, batch, peak
             )
             losses.append(loss)
         weights, *layers = jax.device_get(groups)
@@ -80,33 +89,28 @@ def train_epochs(
         yield float(np.mean(jax.device_get(losses))), model
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=0)
 def _step(
-    spec: TaskSpec,
-    config: ModelConfig | None,
-    compute: Compute,
+    program: _Program,
     groups: list[Any],
     states: list[Any],
-    start: State,
-    batch: tuple[Array, Any, Array],
-    rates: Array,
-    key: PRNGKeyArray,
-    step: Array,
+    frozen: list[Any],
+    batch: _Batch,
+    rate: float,
 ) -> tuple[list[Any], list[Any], Array]:
-    """With a `config` the inputs are character ids, and otherwise the biLM's vectors, if any."""
-    ids, inputs, targets = batch
-
     def objective(groups: list[Any]) -> Array:
-        source = stored(_merged(groups))
-        layers = (
-            sentence_layers(BiLM(source, config), start, inputs, compute)[0] if config else inputs
-        )
-        logits = TaskNetwork(source, spec)(ids, layers, compute, jax.random.fold_in(key, step))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(targets, 0))
-        return losses.mean(where=targets != NO_LABEL)
+        source, layers = stored(_merged(groups + frozen)), batch.inputs
+        if program.bilm:
+            bilm, (start, characters) = BiLM(source, program.bilm), batch.inputs
+            layers, _ = sentence_layers(bilm, start, characters, program.compute)
+        network = TaskNetwork(source, program.spec)
+        logits = network(jnp.asarray(batch.word_ids), layers, program.compute, batch.key)
+        wanted = jnp.maximum(batch.targets, 0)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
+        return losses.mean(where=batch.targets != NO_LABEL)
 
     loss, gradients = jax.value_and_grad(objective)(groups)
-    return *ulmfit.update(gradients, groups, states, rates), loss
+    return *ulmfit.update(gradients, groups, states, rate), loss
 
 
 def _merged(groups: Sequence[Any]) -> dict[str, Any]:

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import jax
 import optax
-from jaxtyping import Array
 
 from bilm_jax.storage.stored_model import Arrays
 
@@ -21,11 +19,6 @@ def slanted_triangle(step: int, steps: int) -> float:
     return (1 + share * (_RATIO - 1)) / _RATIO
 
 
-def layer_rates(rate: float, groups: int, epoch: int) -> list[float]:
-    """From the top down. Each epoch, counted from 0, unfreezes one more group."""
-    return [rate / _LAYER_RATIO**depth * (depth <= epoch) for depth in range(groups)]
-
-
 def top_down(weights: Arrays, layers: int) -> list[Arrays]:
     """A biLM's weights in groups: each LSTM layer from the last, then the encoder."""
     prefixes = [*(f"lstm{i}." for i in reversed(range(layers))), "encoder."]
@@ -37,14 +30,13 @@ def start(groups: list[Arrays]) -> list[Any]:
 
 
 def update(
-    gradients: list[Any], groups: list[Any], states: list[Any], rates: Array
+    gradients: list[Any], groups: list[Any], states: list[Any], rate: float
 ) -> tuple[list[Any], list[Any]]:
-    """Adam, at each group's own rate. At a rate of 0 a group's state does not move either."""
-    gradients = [optax.tree.scale(rates[i] > 0, group) for i, group in enumerate(gradients)]
+    """Adam, with `rate` for the first group and 2.6 times less for each one after it."""
     gradients, _ = _CLIP.update(gradients, optax.EmptyState())
-    results = []
-    for i, (gradient, group, state) in enumerate(zip(gradients, groups, states, strict=True)):
-        directions, moved = _ADAM.update(gradient, state)
-        group = jax.tree.map(lambda x, d, rate=rates[i]: x - rate * d, group, directions)
-        results.append((group, optax.tree.where(rates[i] > 0, moved, state)))
-    return [group for group, _ in results], [state for _, state in results]
+    directions, states = map(list, zip(*map(_ADAM.update, gradients, states), strict=True))
+    groups = [
+        optax.tree.add_scale(group, -rate / _LAYER_RATIO**depth, directions[depth])
+        for depth, group in enumerate(groups)
+    ]
+    return groups, states

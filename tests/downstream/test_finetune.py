@@ -49,7 +49,9 @@ def test_spans_and_their_f1_by_hand():
 def test_ulmfits_schedule_and_rates():
     factors = [ulmfit.slanted_triangle(step, 100) for step in (0, 5, 10, 55, 100)]
     assert factors == pytest.approx([1 / 32, 33 / 64, 1, 33 / 64, 1 / 32])
-    assert ulmfit.layer_rates(1, 4, epoch=2) == pytest.approx([1, 1 / 2.6, 1 / 6.76, 0])
+    groups, gradients = [{"w": np.zeros(())}] * 3, [{"w": np.float32(x)} for x in (-1, -9, -0.1)]
+    moved, _ = ulmfit.update(gradients, groups, ulmfit.start(groups), rate=1)
+    assert [float(group["w"]) for group in moved] == pytest.approx([1, 1 / 2.6, 1 / 6.76], rel=1e-4)
 
 
 def test_every_sentence_is_in_one_batch_that_fits_it():
