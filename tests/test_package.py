@@ -15,6 +15,7 @@ from bilm_jax.config.keys import settings_of
 from bilm_jax.config.schema import Config
 
 TOP = Path(__file__).parents[1]
+PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
 LAYERS = [
     *("config", "text", "corpus", "model", "cluster", "storage", "torch"),
     *("inference", "training", "launch", "downstream", "cli"),
@@ -48,8 +49,16 @@ def test_every_setting_is_documented():
 
 
 def test_every_documented_command_parses():
-    pages = "\n".join(path.read_text() for path in [TOP / "README.md", *TOP.glob("docs/*.md")])
+    pages = "\n".join(path.read_text() for path in PAGES)
     commands = re.findall(r"^bilm (.*)", pages.replace("\\\n", " "), re.M)
     assert len(commands) > 20
     for command in commands:
         assert make_parser().parse_args(shlex.split(command, comments=True)).run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_page_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert anchor in ["", *anchors]

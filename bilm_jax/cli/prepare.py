@@ -41,7 +41,7 @@ def describe(report: dict[str, Any]) -> str:
         "Training:   {sentences:,} sentences, {words:,} words, {types:,} types; "
         "{blank_lines:,} blank lines skipped\n"
         "Vocabulary: {vocabulary:,} words; {oov_rate:.2%} of the text is unknown; "
-        "{cut_words:,} words are cut at 48 bytes\n"
+        "{cut_words:,} cut at 48 bytes\n"
         "Held out:   {heldout_sentences:,} sentences, {heldout_oov_rate:.2%} unknown; "
         "{heldout_in_training:,} also occur in training"
     ).format(**report)
