@@ -75,9 +75,10 @@ class _Lines:
                     return delimiter
         return " "
 
-    def rows(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        """Each row's first line and its fields. A row of only delimiters has none."""
-        if delimiter in "\t ":
+    def rows(self, delimiter: str, quoted: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each row's first line and its fields. A row of only delimiters has none. Between tabs,
+        quotes hold a tab or a line break together only if `quoted`."""
+        if delimiter in "\t " and not quoted:
             for number, line in enumerate(self.all, 1):
                 fields = line.split() if delimiter == " " else map(_unquoted, line.split("\t"))
                 yield number, _trimmed(list(fields))
@@ -115,7 +116,22 @@ def read_classified(path: PathLike, tokenizer: Tokenizer, encoding: str = "utf-8
     column looks like labels."""
     lines = _Lines(path, encoding)
     delimiter = lines.delimiter()
-    rows = [(number, fields) for number, fields in lines.rows(delimiter) if fields]
+    try:
+        examples = _classified(lines, tokenizer, delimiter)
+    except BilmError as error:
+        if delimiter != "\t":
+            raise
+        try:  # as a spreadsheet or pandas writes a text with a tab or a line break in it
+            examples = _classified(lines, tokenizer, delimiter, quoted=True)
+        except BilmError:
+            raise error from None
+    return _some(lines, examples)
+
+
+def _classified(
+    lines: _Lines, tokenizer: Tokenizer, delimiter: str, quoted: bool = False
+) -> list[Example]:
+    rows = [(number, fields) for number, fields in lines.rows(delimiter, quoted) if fields]
     if delimiter == " ":
         rows = [(number, _trimmed([first, " ".join(rest)])) for number, (first, *rest) in rows]
     if rows and (header := _header(rows[0][1])):
@@ -136,7 +152,7 @@ def read_classified(path: PathLike, tokenizer: Tokenizer, encoding: str = "utf-8
             )
         examples.append(Example(tokenizer.tokenize(fields[text]), [fields[label]]))
         _check_length(lines, number, examples[-1].words)
-    return _some(lines, examples)
+    return examples
 
 
 def read_senses(path: PathLike, encoding: str = "utf-8") -> list[SenseUse]:

@@ -30,6 +30,7 @@ def test_classified_sentences_in_every_layout(saved):
         'pos good , very good\nneg " bad " film',
         'pos\tgood , very good\n\nneg\t" bad " film\t\n',
         'label\ttext\npos\tgood , very good\nneg\t""" bad "" film"\n',
+        'label\ttext\npos\t"good\t,\nvery good"\nneg\t""" bad "" film"\n',
         'good , very good\tpos\n" bad " film\tneg\n',
         'pos,"good , very good"\nneg,""" bad "" film"\n,\n',
         'id,Sentence,Label\n1,"good ,\nvery good",pos\n2,""" bad "" film",neg\n',
