@@ -9,9 +9,9 @@ SMALL = "train.global_batch=8", "train.unroll=5", "softmax.negatives=12"
 STILL = "optimizer.learning_rate=1e-12", "train.steps=1"
 
 
-def adapt(bilm, corpus, run, model, *settings):
+def adapt(bilm, corpus, run, model, *settings, preset="adapt"):
     result = bilm(
-        *tiny.train_arguments(corpus, run, *SMALL, *settings, config="adapt"), "--init-from", model
+        *tiny.train_arguments(corpus, run, *SMALL, *settings, config=preset), "--init-from", model
     )
     assert result.code == 0, result.err
     return open_model(run)
@@ -44,6 +44,16 @@ def test_rows_and_accumulators_are_carried_over_by_word(bilm, trained, tmp_path)
     before, after = old.read_accumulators(), new.read_accumulators()
     assert (after["softmax.bias"] >= before["softmax.bias"][ids])[~unknown].all()
     assert (after["lstm1.bias"] >= before["lstm1.bias"]).all() and before["lstm1.bias"].max() > 1.01
+
+
+def test_the_fast_preset_starts_from_the_models_weights_and_bias(bilm, corpus, trained, tmp_path):
+    still = *STILL, "optimizer.table_learning_rate=1e-12"
+    new = adapt(bilm, corpus, tmp_path / "run", trained, *still, preset="adapt-fast")
+    old = open_model(trained)
+    assert new.config == old.config
+    before, after = (model.weights | model.read_softmax()[1] for model in (old, new))
+    for name, x in before.items():
+        np.testing.assert_allclose(after[name], x, atol=1e-6, err_msg=name)
 
 
 def test_mistakes(bilm, corpus, tmp_path):
