@@ -22,7 +22,7 @@ from bilm_jax.model.weights import WeightSource, constant, normal, parameter
 Kind = Literal["classify", "tag"]
 NO_WORD, UNKNOWN = 0, 1
 
-_DROPOUT, _WORD_DROPOUT = 0.4, 0.1
+_DROPOUT, _WORD_DROPOUT = 0.25, 0.1
 
 
 @dataclass(frozen=True)
