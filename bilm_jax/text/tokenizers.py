@@ -45,7 +45,9 @@ class Tokenizer:
     def sentences(self, records: Iterable[str]) -> Iterator[str]:
         """A record's lines or, if this tokenizer splits them, their sentences."""
         for record in records:
-            lines = re.split(r"\r\n?|\n", record) if "\n" in record or "\r" in record else [record]
+            lines = [record]
+            if "\n" in record or "\r" in record:
+                lines = re.split(r"\r\n?|\n", record.removesuffix("\n").removesuffix("\r"))
             for line in lines:
                 if self.split_sentences and line.strip():
                     from icu4py.breakers import SentenceBreaker

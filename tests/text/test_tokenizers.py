@@ -32,6 +32,12 @@ def test_words_and_sentences(paragraph, expected):
     assert [" ".join(WORDS.tokenize(s)) for s in WORDS.sentences([paragraph])] == expected
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_records_last_line_end_starts_no_blank_line(end):
+    records = [f"a{end}{end}b{end}", "c", end]
+    assert list(Tokenizer().sentences(records)) == ["a", "", "b", "c", ""]
+
+
 def test_nfc_is_optional():
     assert Tokenizer(nfc=True).tokenize("cafe\u0301") == ["caf\xe9"] != WORDS.tokenize("cafe\u0301")
 
