@@ -4,8 +4,6 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from tqdm import tqdm
-
 from bilm_jax.cli import arguments as shared
 from bilm_jax.cli.train import add_train_arguments
 from bilm_jax.errors import BilmError, Exit
@@ -133,8 +131,8 @@ def _describe(plan: dict[str, Any]) -> str:
         f"Memory per chip: {plan['memory_per_chip'] / 1e9:.2f} GB of "
         f"{plan['memory_limit'] / 1e9:.1f} GB ({source}). "
         + ("It fits.\n" if plan["fits"] else f"It does not fit. {plan['advice']}\n")
-        + f"Each step: {tqdm.format_sizeof(plan['flops_per_step'], 'FLOP')} in all, and "
-        f"{tqdm.format_sizeof(plan['bytes_sent_per_chip'], 'B')} sent by each chip\n"
+        + f"Each step: {plan['flops_per_step'] / 1e9:,.1f} GFLOP in all, and "
+        f"{plan['bytes_sent_per_chip'] / 1e6:,.1f} MB sent by each chip\n"
         f"Estimate, not a measurement: {plan['estimated_tokens_per_s']:,.0f} tokens/s, so "
         f"{plan['estimated_hours']:,.1f} hours for {plan['steps']:,} steps"
     )
