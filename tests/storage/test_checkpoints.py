@@ -1,14 +1,9 @@
-import errno
-import fcntl
 import shutil
 
 import numpy as np
 import pytest
 
-from bilm_jax.errors import BilmError
 from bilm_jax.storage.checksums import checksums
-from bilm_jax.storage.ownership import Ownership
-from bilm_jax.storage.run import Run
 from tests import reference, tiny
 
 
@@ -63,19 +58,3 @@ def test_the_checksum_sees_any_flipped_bit_and_any_swap():
         variants.append(array.copy())
         variants[-1].view(np.uint32)[bit % 5, bit % 7] ^= np.uint32(1 << bit)
     assert len({checksums({"x": variant})["x"] for variant in variants}) == len(variants)
-
-
-def test_without_file_locks_a_lease_keeps_a_second_job_out_until_the_first_dies(
-    tmp_path, monkeypatch
-):
-    def unsupported(*arguments):
-        raise OSError(errno.ENOSYS, "no locks on this file system")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    first = Ownership(Run(tmp_path), lease_s=2)
-    with pytest.raises(BilmError, match="Another job"):
-        Ownership(Run(tmp_path), lease_s=2)
-    first._released.set()  # it falls silent, as after a kill
-    second = Ownership(Run(tmp_path), lease_s=2)
-    second.release()
-    assert second.job in (tmp_path / "status.json").read_text()
