@@ -135,7 +135,7 @@ def test_a_bilm_tf_checkpoint_with_its_softmax_and_accumulators(bilm):
     folder = reference.FOLDER / "checkpoint"
     if find_spec("tensorflow") is None:
         bilm("eval", folder, reference.HELDOUT).refuses("`tensorflow` extra")
-        pytest.skip("the tensorflow extra is not installed; `make drills` has it")
+        pytest.skip("the tensorflow extra is not installed; `make peers` has it")
     assert_is_the_reference(folder)
     result = bilm("eval", folder, reference.HELDOUT, "--streams", 1, "--json").json
     assert result["perplexity"] == pytest.approx(224.69939, abs=1e-3)
