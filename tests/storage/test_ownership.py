@@ -1,6 +1,7 @@
 """The lease that stands in for a file lock. Each job is a process, so that it can be killed."""
 
 import json
+import subprocess
 
 from bilm_jax.locations import replace_file
 from bilm_jax.storage.ownership import read_status
@@ -8,21 +9,22 @@ from bilm_jax.storage.run import Run
 from tests import tiny
 
 JOB_WITHOUT_LOCKS = """
-import errno, fcntl, sys, time
+import errno, fcntl, sys
 from bilm_jax.storage.ownership import Ownership
 from bilm_jax.storage.run import Run
 def unsupported(*arguments):
     raise OSError(errno.ENOSYS, "no locks on this file system")
 fcntl.flock = unsupported
-Ownership(Run(sys.argv[1]), lease_s=6)
+owner = Ownership(Run(sys.argv[1]), lease_s=6)
 print("claimed", flush=True)
-time.sleep(3600)
+sys.stdin.read()
+owner.release()
 """
 
 
 def claim(run, log):
-    """A job, once it holds the folder or has given up."""
-    job = tiny.spawn([run.path], log, prefix=("-c", JOB_WITHOUT_LOCKS))
+    """A job, once it holds the folder or has given up. It lets go when its input ends."""
+    job = tiny.spawn([run.path], log, prefix=("-c", JOB_WITHOUT_LOCKS), stdin=subprocess.PIPE)
     tiny.wait_until(lambda: job.poll() is not None or "claimed" in log.read_text())
     return job
 
@@ -31,7 +33,7 @@ def test_a_second_job_is_kept_out_until_the_first_dies(tmp_path):
     run = Run(tmp_path / "run")
     first, second = claim(run, tmp_path / "first"), claim(run, tmp_path / "second")
     assert first.poll() is None and second.poll() is not None
-    assert f"Another job is training in {run.path} (process {first.pid} " in (
+    assert f"BilmError: Another job is training in {run.path} (process {first.pid} " in (
         (tmp_path / "second").read_text()
     )
 
@@ -39,7 +41,8 @@ def test_a_second_job_is_kept_out_until_the_first_dies(tmp_path):
     first.wait()
     third = claim(run, tmp_path / "third")
     assert third.poll() is None, (tmp_path / "third").read_text()
-    assert read_status(run)["pid"] == third.pid
+    third.communicate(timeout=60)
+    assert third.returncode == 0 and read_status(run)["pid"] == third.pid
 
 
 def test_a_job_whose_folder_was_taken_over_stops(tmp_path):
