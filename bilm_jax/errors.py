@@ -2,6 +2,7 @@
 
 import errno
 import re
+import traceback
 from enum import IntEnum
 
 
@@ -22,6 +23,10 @@ class DamagedError(BilmError):
     """Something stored is no longer what was written."""
 
 
+class UnavailableError(OSError):
+    """Storage does not answer now. Nothing is known to be wrong with what it holds."""
+
+
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     try:
         allowed = value in choices
@@ -38,15 +43,19 @@ _MISTAKES = (
 )  # fmt: skip
 
 
-def explain(error: Exception) -> tuple[str | None, Exit]:
-    """Words for a failure that is not a bug of ours, and how to exit after it."""
+def explain(error: Exception) -> tuple[str, Exit]:
+    """The message and the exit code for an exception. An unknown one keeps its traceback."""
+    if isinstance(error, UnavailableError):
+        return str(error), Exit.FAILED
     if isinstance(error, OSError) and error.errno in _FULL:
         return f"The disk is full: {error}. Free some space and run again.", Exit.BAD_INPUT
-    if isinstance(error, OSError) and error.errno in _MISTAKES:
+    if isinstance(error, OSError) and error.errno in _MISTAKES and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path.", Exit.BAD_INPUT
     cause = str(error).partition("\n")[0]
-    if re.search(r"Gloo|NCCL|CoordinationService", str(error)):
-        return f"Lost contact with another process, whose log has the cause: {cause}", Exit.FAILED
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+    from_xla = isinstance(error, RuntimeError)
+    if isinstance(error, MemoryError) or (from_xla and "RESOURCE_EXHAUSTED" in cause):
         return f"Out of memory: {cause} `bilm plan` shows what a config needs.", Exit.BAD_INPUT
-    return None, Exit.FAILED
+    message = "".join(traceback.format_exception(error))
+    if re.search(r"Gloo|NCCL|CoordinationService", str(error)):
+        message += "A collective failed. If another process failed first, its log has the cause."
+    return message, Exit.FAILED

@@ -7,7 +7,7 @@ from etils import epath
 
 from bilm_jax import __version__
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.locations import PathLike, replace_file
+from bilm_jax.locations import PathLike, read_file, replace_file
 
 VERSIONS = {"corpus": 1, "run": 1, "checkpoint": 1, "export": 1, "task model": 1}
 
@@ -38,8 +38,9 @@ def write_manifest(path: PathLike, kind: str, content: dict[str, Any]) -> None:
 
 
 def read_manifest(path: PathLike, kind: str) -> dict[str, Any]:
+    stored = read_file(path)
     try:
-        content = json.loads(epath.Path(path).read_bytes())
+        content = json.loads(stored)
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}. Restore it from a copy.") from None
     return check_stamp(kind, content, path)

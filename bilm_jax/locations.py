@@ -11,10 +11,15 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from etils import epath
 
 from bilm_jax.errors import BilmError
+from bilm_jax.retries import retried
+
+if TYPE_CHECKING:
+    from gcsfs import GCSFileSystem
 
 PathLike = str | os.PathLike[str]
 
@@ -27,6 +32,7 @@ def locate(path: PathLike) -> epath.Path:
     """An absolute local path or a gs:// one. Any other scheme is refused."""
     text = os.fspath(path)
     if is_remote(text):
+        _disable_listing_cache()
         return epath.Path(text)
     if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
         raise BilmError(
@@ -49,6 +55,54 @@ def cache_folder(purpose: str) -> Path:
     return folder
 
 
+@retried
+def exists(path: PathLike) -> bool:
+    """Unlike `Path.exists`, this does not take a failure of the storage for a missing file."""
+    try:
+        gcs().info(os.fspath(path)) if is_remote(path) else os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+@retried
+def list_folder(folder: epath.Path) -> list[epath.Path]:
+    """What a folder holds directly. A missing folder holds nothing."""
+    try:
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+@retried
+def file_sizes(folder: epath.Path) -> dict[str, int]:
+    """The bytes of each file at any depth, by its path within `folder`, even as files come and go.
+
+    epath cannot do this: its `walk` drops gs://, and its `stat` fails if a group has no name.
+    """
+    if is_remote(folder):
+        prefix = str(folder).removeprefix("gs://") + "/"
+        found = gcs().find(str(folder), detail=True)
+        return {
+            name.removeprefix(prefix): file["size"]
+            for name, file in found.items()
+            if not name.endswith("/")  # a placeholder for a folder
+        }
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[str(path.relative_to(folder))] = path.stat().st_size
+    return sizes
+
+
+@retried
+def read_file(path: PathLike) -> bytes:
+    """On gs:// this is one request, so a file that is replaced meanwhile still comes whole."""
+    return gcs().cat_file(os.fspath(path)) if is_remote(path) else Path(path).read_bytes()
+
+
+@retried
 def replace_file(path: epath.Path, content: bytes) -> None:
     """Readers see the old content or the new, never a part."""
     if is_remote(path):
@@ -66,7 +120,7 @@ def replace_file(path: epath.Path, content: bytes) -> None:
 
 
 def refuse_existing(out: epath.Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if exists(out) and (not out.is_dir() or list_folder(out)):
         raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
 
 
@@ -112,9 +166,27 @@ def _hold(folder: Path) -> int:
     return descriptor
 
 
+@retried
 def copy_file(source: PathLike, target: PathLike) -> None:
-    with epath.Path(source).open("rb") as reader, epath.Path(target).open("wb") as writer:
+    if is_remote(source) and is_remote(target):
+        gcs().cp_file(os.fspath(source), os.fspath(target))  # within the service
+        return
+    with locate(source).open("rb") as reader, locate(target).open("wb") as writer:
         shutil.copyfileobj(reader, writer, 16 << 20)
+
+
+def gcs() -> "GCSFileSystem":
+    import fsspec
+
+    _disable_listing_cache()
+    return fsspec.filesystem("gcs")
+
+
+def _disable_listing_cache() -> None:
+    """gcsfs, which epath and Orbax also use, would never see what other processes write."""
+    import fsspec.config
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 
 
 def sha256(path: Path) -> str:

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
+from bilm_jax import retries
+from tests import reference, tiny
+from tests.file_server import FileServer
+from tests.storage import bucket as emulator
+
 # Before JAX is imported: look for no accelerator or cloud, and have devices to shard over.
 os.environ.update(
     JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
@@ -15,9 +20,9 @@ if "BILM_TEST_CACHE" not in os.environ:  # pytest-xdist's workers inherit it
     _cache = tempfile.TemporaryDirectory(prefix="bilm-tests-")
     os.environ["BILM_TEST_CACHE"] = _cache.name
 os.environ["BILM_CACHE"] = os.environ["BILM_TEST_CACHE"]
-
-from tests import reference, tiny
-from tests.file_server import FileServer
+# Every gs:// path of every test leads here, on loopback.
+_bucket = emulator.Bucket("127.0.0.1", 0)
+os.environ.update(emulator.environment(*_bucket.server_address))
 
 
 @dataclass
@@ -83,6 +88,18 @@ def no_process_outlives_its_test():
         with contextlib.suppress(psutil.Error):
             if "resource_tracker" not in " ".join(process.cmdline()):
                 process.kill()
+
+
+@pytest.fixture
+def bucket():
+    """gs://bucket, empty and well behaved until the test gives it a `fault`."""
+    yield _bucket
+    _bucket.reset()
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES_S", (0.01,) * len(retries.PAUSES_S))
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -67,7 +66,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return 128 + signal.SIGPIPE
     except Exception as error:
         message, code = explain(error)
-        log.error(message or traceback.format_exc())
+        log.error(message)
         return code
 
 

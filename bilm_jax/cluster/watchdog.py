@@ -55,10 +55,14 @@ class Watchdog:
         def poll(watch: Watch) -> None:  # in its own thread, since a stalled disk blocks it too
             last = None
             while not done.wait(self.timeout_s / 10):
-                with contextlib.suppress(OSError):
-                    if (now := measure()) != last:
-                        last = now
-                        watch.reset()
+                try:
+                    now = measure()
+                except OSError as error:
+                    log.warning(f"Could not see whether {what} moves on: {error}")
+                    continue
+                if now != last:
+                    last = now
+                    watch.reset()
 
         with self._watch(what, self.timeout_s) as watch:
             threading.Thread(target=poll, args=[watch], daemon=True).start()

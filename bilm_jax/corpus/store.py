@@ -17,6 +17,7 @@ from bilm_jax.locations import (
     PathLike,
     cache_folder,
     copy_file,
+    exists,
     is_remote,
     locate,
     new_folder,
@@ -94,16 +95,20 @@ def seal(folder: Path, tokenizer: Tokenizer, report: dict[str, Any]) -> None:
     write_manifest(folder / MANIFEST, "corpus", content)
 
 
-def open_corpus(path: PathLike) -> Corpus:
+def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
     location = locate(path)
-    if not location.exists():
+    if not exists(location):
         raise BilmError(f"{path}: no such corpus. Make one with `bilm prepare TEXT --out {path}`.")
-    if not location.is_dir() or not (location / MANIFEST).exists():
+    if not exists(location / MANIFEST):
         raise BilmError(
             f"{path} is not a prepared corpus: it has no {MANIFEST}. "
             "Make one with `bilm prepare TEXT --out CORPUS`."
         )
-    manifest = read_manifest(location / MANIFEST, "corpus")
+    return read_manifest(location / MANIFEST, "corpus")
+
+
+def open_corpus(path: PathLike) -> Corpus:
+    location, manifest = locate(path), read_corpus_manifest(path)
     folder = _cached(str(location), manifest) if is_remote(location) else Path(location)
     for name, file in manifest["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != file["bytes"]:

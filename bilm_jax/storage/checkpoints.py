@@ -1,32 +1,33 @@
 """A run's Orbax checkpoints: named arrays, with a format version and checksums.
 
-Orbax by itself reads flipped bits without complaint, so every restore is checked.
+Orbax by itself reads flipped bits without complaint, so every restore is checked. Only what
+was read and found wrong counts as damage: a failure to read proves nothing.
 """
 
-import contextlib
 import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
+from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 
-from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.cluster.processes import gather
+from bilm_jax.errors import BilmError, DamagedError, UnavailableError
 from bilm_jax.formats import check_stamp, stamp
-from bilm_jax.locations import copy_file, is_remote
+from bilm_jax.locations import copy_file, file_sizes, is_remote, list_folder, read_file
+from bilm_jax.retries import causes, first_line, retried, tensorstore_status, transient_cause
 from bilm_jax.storage.checksums import checksums
 from bilm_jax.storage.run import COMMIT_FILE, Run
 
 _CHUNK_BYTES = 32 << 20
 _IN_FLIGHT_BYTES = 1 << 30
-_NOT_DAMAGE = (
-    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
-)
+_DAMAGE_STATUSES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")  # corrupt, missing, truncated
 
 
 class Checkpoints:
@@ -52,14 +53,14 @@ class Checkpoints:
         context.memory.write_concurrent_bytes = max(
             _IN_FLIGHT_BYTES, *(x.nbytes + 1 for x in arrays.values())
         )
+        _align_operation_ids()
         with context:
             return ocp.save_checkpointables_async(
                 self.path(step), {"arrays": dict(arrays)}, custom_metadata=metadata
             ).result
 
     def facts(self, step: int) -> dict[str, Any]:
-        with self._reading(step):
-            metadata = ocp.checkpointables_metadata(self.path(step)).custom_metadata
+        metadata = self._read_json(step, "_CHECKPOINT_METADATA").get("custom_metadata")
         metadata = check_stamp("checkpoint", metadata, self.path(step))
         content = metadata.get("content")
         if _digest(content) != metadata.get("sha256"):
@@ -73,8 +74,10 @@ class Checkpoints:
             name: shape if shape.sharding else np.broadcast_to(np.float32(0), shape.shape)
             for name, shape in shapes.items()
         }
-        with self._reading(step):
-            return ocp.load_checkpointables(self.path(step), {"arrays": wanted})["arrays"]
+        index = self._read_json(step, "arrays/_METADATA").get("tree_metadata", {})
+        if missing := [name for name in wanted if str((name,)) not in index]:
+            raise DamagedError(f"{self.path(step)} has no array {missing[0]}.")
+        return self._load(step, wanted)
 
     def verify(self, step: int, arrays: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         for name, value in checksums(arrays).items():
@@ -84,8 +87,8 @@ class Checkpoints:
     def set_aside(self, step: int) -> epath.Path:
         target = self.folder / f"{step}.damaged-{uuid.uuid4().hex[:6]}"
         if is_remote(target):
-            for file in list(_files(self.path(step))):
-                copy_file(file, target / file.relative_to(self.path(step)))
+            for name in file_sizes(self.path(step)):
+                copy_file(self.path(step) / name, target / name)
             self.delete(step)
         else:
             self.path(step).rename(target)
@@ -95,45 +98,57 @@ class Checkpoints:
         """It stops being a checkpoint first, so that no half-deleted one is ever restored."""
         path = self.path(step)
         if is_remote(path):
-            (path / COMMIT_FILE).unlink()
+            retried((path / COMMIT_FILE).unlink)(missing_ok=True)
         else:
             path = path.rename(self.folder / f"{step}.deleting")
-        path.rmtree()
+        retried(path.rmtree)()
 
     def clear_unfinished(self) -> None:
         """Removes what a killed save or deletion left. Only the run's owner may call this."""
         whole = set(map(str, self._run.steps()))
-        for path in self.folder.iterdir() if self.folder.exists() else ():
+        for path in list_folder(self.folder):
             unfinished = re.fullmatch(r"\d+(\.deleting|\.orbax-checkpoint-tmp.*)?", path.name)
             if unfinished and path.name not in whole:
-                path.rmtree()
+                retried(path.rmtree)()
 
     def bytes_written(self, step: int) -> int:
-        folders = (path for path in self.folder.iterdir() if path.name.split(".")[0] == str(step))
-        return sum(file.stat().length for folder in folders for file in _files(folder))
+        folders = (x for x in list_folder(self.folder) if x.name.split(".")[0] == str(step))
+        return sum(sum(file_sizes(folder).values()) for folder in folders)
 
-    @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
+    def _read_json(self, step: int, name: str) -> dict[str, Any]:
+        """Orbax does not tell a damaged metadata file from one that it cannot reach."""
+        try:
+            return json.loads(read_file(self.path(step) / name))
+        except FileNotFoundError:
+            raise DamagedError(f"{self.path(step)} has lost its file {name}.") from None
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise DamagedError(f"{self.path(step)}: {name} is not JSON ({error}).") from None
+
+    @retried
+    def _load(self, step: int, wanted: Mapping[str, Any]) -> dict[str, Any]:
         context = ocp.Context()
         context.pytree.loading.partial_load = True
         # Each process reads alone: a failure on one must not leave the others at a barrier.
-        context.multiprocessing.active_processes = {jax.process_index()}
-        context.multiprocessing.primary_host = jax.process_index()
+        # Orbax numbers processes as the coordinator does, which on TPUs is not as JAX does.
+        context.multiprocessing.active_processes = {ocp.multihost.process_index()}
+        context.multiprocessing.primary_host = ocp.multihost.process_index()
         try:
             with context:
-                yield
-        except (MemoryError, PermissionError):
+                return ocp.load_checkpointables(self.path(step), {"arrays": wanted})["arrays"]
+        except (KeyError, ValueError) as error:  # Orbax wraps every failure in one of these
+            for cause in causes(error):
+                # TensorStore gives no status for bytes that it has read and cannot decode.
+                if tensorstore_status(cause) in _DAMAGE_STATUSES or "Error decoding" in str(cause):
+                    problem = f"{self.path(step)} cannot be read ({first_line(cause)})."
+                    raise DamagedError(problem) from None
+                if isinstance(cause, FileNotFoundError | NotADirectoryError):
+                    # The metadata was there a moment ago, so Orbax has hidden another error.
+                    raise OSError(first_line(cause)) from None
             raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file
-            cause = re.split(r" \[|\n", str(error.__cause__ or error))[0][:300]
-            if re.search(_NOT_DAMAGE, f"{error} {error.__cause__}"):
-                raise OSError(f"{self.path(step)} cannot be read now: {cause}") from error
-            raise DamagedError(f"{self.path(step)} cannot be read ({cause}).") from error
 
 
 def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException:
-    cause: BaseException | None = error
-    while cause is not None:
+    for cause in causes(error):
         if full := re.search(
             "ENOSPC|EDQUOT|EFBIG|No space left|quota exceeded|File too large", str(cause)
         ):
@@ -141,8 +156,19 @@ def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException
                 f"The disk is full ({full[0]}): {path} could not be written. Earlier checkpoints "
                 "are whole. Free some space or lower checkpoint.keep, then run the same command."
             )
-        cause = cause.__cause__ or cause.__context__
+    if transient := transient_cause(error):
+        return UnavailableError(
+            f"{path} could not be written ({first_line(transient)}). Earlier checkpoints are whole."
+        )
     return error
+
+
+def _align_operation_ids() -> None:
+    """Orbax names a save's barriers by a count of the process's saves and loads, which is higher
+    on a process that had to retry a load."""
+    own = int(OperationIdGenerator.get_current_operation_id())
+    for _ in range(max(gather(own)) - own):
+        OperationIdGenerator.next_operation_id()
 
 
 def _chunking(key: Any, value: Any) -> Any:
@@ -153,8 +179,3 @@ def _chunking(key: Any, value: Any) -> Any:
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _files(folder: epath.Path) -> Iterator[epath.Path]:
-    for parent, _, names in folder.walk():
-        yield from (parent / name for name in names if name)

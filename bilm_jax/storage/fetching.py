@@ -12,7 +12,7 @@ from etils import epath
 from filelock import FileLock
 
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.locations import bundled, cache_folder, copy_file, new_folder, sha256
+from bilm_jax.locations import bundled, cache_folder, copy_file, list_folder, new_folder, sha256
 
 MAX_UNZIPPED_BYTES = 64 << 30
 
@@ -41,7 +41,7 @@ def fetch_url(url: str) -> tuple[Path, Path | None]:
 
 def fetch_remote(path: epath.Path) -> Path:
     """A cached copy of a gs:// file, or of the files directly in a gs:// folder."""
-    files = sorted(x for x in path.iterdir() if not x.is_dir()) if path.is_dir() else [path]
+    files = [x for x in list_folder(path) if not x.is_dir()] if path.is_dir() else [path]
     stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])
     folder = cache_folder("models") / hashlib.sha256(stats.encode()).hexdigest()[:16]
     with FileLock(f"{folder}.lock"):

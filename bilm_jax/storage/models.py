@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import PathLike, is_remote, locate
+from bilm_jax.locations import PathLike, exists, is_remote, locate
 from bilm_jax.storage import bilm_tf_checkpoint, fetching, hdf5, native
 from bilm_jax.storage.run import Run
 from bilm_jax.storage.stored_model import StoredModel
@@ -32,7 +32,7 @@ def open_export(model: PathLike) -> StoredModel:
         name = f"{published[name]}_weights.hdf5"
     if _is_url(name):
         return _open_file(*fetching.fetch_url(name))
-    if not (location := locate(name)).exists():
+    if not exists(location := locate(name)):
         raise BilmError(
             f"{name}: no such model. Name a run, an export, a folder, file or URL of ELMo "
             f"weights, or one of: {', '.join(published)}."

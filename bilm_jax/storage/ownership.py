@@ -17,7 +17,7 @@ import uuid
 from typing import IO, Any
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.locations import is_remote, replace_file
+from bilm_jax.locations import is_remote, read_file, replace_file
 from bilm_jax.storage.run import Run
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 def read_status(run: Run) -> dict[str, Any]:
     try:
-        return dict(json.loads(run.status.read_bytes()))
-    except (FileNotFoundError, ValueError):
+        return dict(json.loads(read_file(run.status)))
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
         return {}
 
 
@@ -102,7 +102,7 @@ class Ownership:
                     log.error(f"Another job has taken over {self._run.path}. Stopping.")
                     os._exit(Exit.BAD_INPUT)
                 self._write()
-            except Exception as error:  # a storage client's passing fault must not end the beat
+            except OSError as error:  # the storage may be back before the lease runs out
                 log.warning(f"Could not write {self._run.status}: {error}")
 
     def _write(self) -> None:

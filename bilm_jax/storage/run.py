@@ -8,7 +8,15 @@ from bilm_jax.config.keys import flatten, override
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
 from bilm_jax.formats import read_manifest, write_manifest
-from bilm_jax.locations import PathLike, is_remote, locate, replace_file
+from bilm_jax.locations import (
+    PathLike,
+    exists,
+    is_remote,
+    list_folder,
+    locate,
+    read_file,
+    replace_file,
+)
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import Vocabulary
 
@@ -34,12 +42,12 @@ class Run:
         self.status = self.path / "status.json"
 
     def exists(self) -> bool:
-        return (self.path / MANIFEST).exists()
+        return exists(self.path / MANIFEST)
 
     def refuse_other_content(self) -> None:
-        if not self.path.exists():
+        if not exists(self.path) or self.exists():
             return
-        names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else ["file"]
+        names = [path.name for path in list_folder(self.path)] if self.path.is_dir() else ["file"]
         if any(not name.startswith(_FORERUNNERS) for name in names) and not self.exists():
             raise BilmError(f"{self.path} already exists and is not a run. Choose another --out.")
 
@@ -63,17 +71,16 @@ class Run:
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, in order."""
-        paths = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
         return sorted(
             int(path.name)
-            for path in paths
-            if path.name.isdecimal() and (not is_remote(path) or (path / COMMIT_FILE).exists())
+            for path in list_folder(self.checkpoints)
+            if path.name.isdecimal() and (not is_remote(path) or exists(path / COMMIT_FILE))
         )
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Leaves out a line that a kill cut short."""
         records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+        for line in read_file(self.metrics).splitlines() if exists(self.metrics) else ():
             try:
                 records.append(json.loads(line))
             except ValueError:
@@ -82,7 +89,7 @@ class Run:
 
     def write_metrics(self, records: list[dict[str, Any]]) -> None:
         content = "".join(json.dumps(record) + "\n" for record in records).encode()
-        if not self.metrics.exists() or self.metrics.read_bytes() != content:
+        if not exists(self.metrics) or read_file(self.metrics) != content:
             replace_file(self.metrics, content)
 
     def choose_step(self, wanted: int | str | None) -> int:

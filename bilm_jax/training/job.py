@@ -14,7 +14,7 @@ from bilm_jax.cluster import processes, runtime
 from bilm_jax.cluster.mesh import compute_for, make_mesh
 from bilm_jax.cluster.table import TableLayout
 from bilm_jax.cluster.watchdog import Watchdog
-from bilm_jax.errors import BilmError, Exit
+from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.model.compute import Compute
 from bilm_jax.storage.models import open_model
 from bilm_jax.storage.ownership import Ownership, read_status
@@ -53,6 +53,7 @@ def run_job(request: Request, signals: Signals) -> Outcome:
             check_devices(request.record.config, jax.device_count())
             request, start = processes.together(lambda: _open_start(request))
             ownership = stack.enter_context(_owning(request.run, cluster.timeout_s))
+            stack.enter_context(_blaming_storage())
             loop = _prepare_loop(request, start, ownership, watchdog, signals)
             del start
         if loop.reporter:
@@ -158,6 +159,16 @@ def _owning(run: Run, lease_s: float) -> Iterator[Ownership | None]:
     finally:
         if owner:
             owner.release()
+
+
+@contextlib.contextmanager
+def _blaming_storage() -> Iterator[None]:
+    """Once the paths have worked, a file that goes missing is no mistake in the command, and a
+    restart may get past it."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UnavailableError(f"A file went missing under the running job: {error}") from error
 
 
 def _describe(layout: StateLayout, compute: Compute) -> None:

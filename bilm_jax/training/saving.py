@@ -1,5 +1,6 @@
 """Saving in the background, keeping the right checkpoints, and restoring the newest sound one."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -105,6 +106,12 @@ class Saver:
                     self._checkpoints.delete(step)
 
     def _restore(self, step: int) -> tuple[TrainState, dict[str, Any]]:
+        """Damage must show twice, since a network or a stale mount can also garble one read."""
+        with contextlib.suppress(DamagedError):
+            return self._read(step)
+        return self._read(step)
+
+    def _read(self, step: int) -> tuple[TrainState, dict[str, Any]]:
         checkpoints, shapes = self._checkpoints, self._layout.stored_shapes()
         facts, arrays = together(
             lambda: (checkpoints.facts(step), checkpoints.read(step, shapes)), DamagedError

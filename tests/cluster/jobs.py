@@ -31,6 +31,20 @@ sys.exit(main())
     return "-c", script
 
 
+def renumbered(index):
+    """Python's arguments for a `bilm` whose `jax.process_index()` is `index`, whatever number the
+    coordinator knows it by. On a TPU slice, the hardware settles the first and not the second."""
+    script = f"""
+import sys
+from jax._src.lib import xla_client
+from bilm_jax.cli.main import main
+make = xla_client.make_cpu_client
+xla_client.make_cpu_client = lambda **options: make(**options | {{"node_id": {index}}})
+sys.exit(main())
+"""
+    return "-c", script
+
+
 def start_by_hand(commands, folder, prefixes=None):
     """One process for each command, with no launcher to end the others when one fails."""
     port, processes = free_port(), []

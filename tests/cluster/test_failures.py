@@ -56,7 +56,7 @@ def test_a_lone_process_saves_on_sigterm_and_exits_75(corpus, tmp_path):
 @pytest.mark.parametrize(
     "fault, cause",
     [
-        ("import os; os.kill(os.getpid(), 9)", "Lost contact|another task died"),
+        ("import os; os.kill(os.getpid(), 9)", "A collective failed|another task died"),
         ("raise RuntimeError('a bad sector')", "RuntimeError: a bad sector"),
         ("time.sleep(3600)", "Stalled for 8 s while reading a batch"),
     ],

@@ -60,6 +60,21 @@ def test_saved_on_two_processes_and_resumed_on_one_or_four(
         assert evaluations[0] == pytest.approx(evaluations[1], rel=1e-4)
 
 
+def test_hosts_that_jax_and_the_coordinator_number_differently_share_a_bucket(
+    trained, corpus, bucket, tmp_path
+):
+    """One read of the second job fails, which leaves its hosts with unequal counts of reads."""
+    refusals, prefixes = iter([403]), {0: jobs.renumbered(1), 1: jobs.renumbered(0)}
+    for steps in (10, 20):
+        command = tiny.train_arguments(corpus, "gs://bucket/run", f"train.steps={steps}")
+        for index, process in enumerate(jobs.start_by_hand([command] * 2, tmp_path, prefixes)):
+            assert process.wait(200) == 0, (tmp_path / f"{index}.log").read_text()
+        bucket.fault = lambda method, url: "10/arrays/d/" in url and next(refusals, None)
+    assert "Resuming from step 10" in (tmp_path / "1.log").read_text() and bucket.failures[403]
+    run = bucket.download("run", tmp_path / "run")
+    assert tiny.metrics(run) == pytest.approx(tiny.metrics(trained), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     "differs, message", [("seed", "disagree on the config"), ("out", "share --out")]
 )

@@ -1,0 +1,92 @@
+"""Storage errors that may pass, and trying again after them."""
+
+import errno
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+import tenacity
+
+from bilm_jax.errors import UnavailableError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PAUSES_S = (1, 2, 4, 8)
+
+_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ENOTCONN, errno.ESTALE)
+_TRANSIENT_STATUSES = (
+    "ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "PERMISSION_DENIED", "UNAUTHENTICATED",
+    "UNAVAILABLE", "UNKNOWN",
+)  # fmt: skip
+# Google's clients share no base class for their errors, and take a second to import.
+_CLIENT_PACKAGES = ("aiohttp", "gcsfs", "google", "requests")
+
+log = logging.getLogger(__name__)
+
+
+def retried(action: Callable[P, T]) -> Callable[P, T]:
+    """Repeats `action` after each transient error, and in the end raises `UnavailableError`."""
+
+    def warn(attempt: tenacity.RetryCallState) -> None:
+        log.warning(f"Storage failed ({_summary(attempt)}). Trying again.")
+
+    def give_up(attempt: tenacity.RetryCallState) -> None:
+        raise UnavailableError(
+            f"Storage failed {attempt.attempt_number} times in a row ({_summary(attempt)}). "
+            "Check the connection and this account's access, then run the same command."
+        )
+
+    @functools.wraps(action)
+    def retrying(*arguments: P.args, **options: P.kwargs) -> T:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: bool(transient_cause(error))),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES_S)),
+            stop=tenacity.stop_after_attempt(len(PAUSES_S) + 1),
+            before_sleep=warn,
+            retry_error_callback=give_up,
+        )(action, *arguments, **options)
+
+    return retrying
+
+
+def transient_cause(error: BaseException) -> BaseException | None:
+    """The error of the file system or the network behind `error`, if there is one."""
+    if isinstance(error, UnavailableError):  # it has had its retries
+        return None
+    return next(filter(_is_transient, causes(error)), None)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, then the errors that it was raised from. Orbax wraps those of its storage."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def tensorstore_status(error: BaseException) -> str | None:
+    """TensorStore raises `ValueError` for everything, with a status code first in the message."""
+    status = re.match(r"([A-Z_]+): ", str(error)) if type(error) is ValueError else None
+    return status[1] if status else None
+
+
+def first_line(error: BaseException) -> str:
+    """Leaves out the bracketed specs and source locations that TensorStore appends."""
+    return re.split(r" \[|\n", str(error) or type(error).__name__)[0][:300]
+
+
+def _is_transient(error: BaseException) -> bool:
+    return (
+        isinstance(error, ConnectionError | TimeoutError)
+        or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
+        or (type(error) is OSError and error.errno is None)  # how gcsfs reports HTTP 403
+        or type(error).__module__.partition(".")[0] in _CLIENT_PACKAGES
+        or tensorstore_status(error) in _TRANSIENT_STATUSES
+    )
+
+
+def _summary(attempt: tenacity.RetryCallState) -> str:
+    error = attempt.outcome.exception() if attempt.outcome else None
+    return first_line(next(filter(_is_transient, causes(error))))
