@@ -1,8 +1,10 @@
 # From the top of the checkout:
 #   docker build -f launch/Dockerfile --build-arg ACCELERATOR=cuda -t REGISTRY/bilm-jax .
-# ACCELERATOR is cuda or tpu. JAX's wheels bring their own CUDA libraries.
+# ACCELERATOR is cuda (for NVIDIA's driver 580 or later), cuda12 (for 525 or later) or tpu.
 FROM python:3.11-slim
 ARG ACCELERATOR=cuda
+# JAX's wheels bring their own CUDA libraries, but not the driver's, which GKE mounts here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /opt/bilm-jax
 COPY pyproject.toml README.md requirements.txt ./
 COPY bilm_jax bilm_jax

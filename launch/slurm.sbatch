@@ -1,6 +1,7 @@
 #!/bin/bash
 @{directives}
 
+export BILM_ACCELERATOR=@{accelerator}
 @{setup}
 
 # One task: find its place among the others, and its GPU.
@@ -27,20 +28,29 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
   leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 fi
 export BILM_COORDINATOR=$leader:$((12000 + SLURM_JOB_ID % 20000))
+# Some versions of srun do not inherit --cpus-per-task, and would bind each task to one core.
+if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then
+  export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+fi
 
 # The warning before the time limit goes to the tasks alone. This script is signalled only when
-# the job is cancelled, or preempted, and then Slurm decides what follows.
+# the job is cancelled, requeued or preempted, and then Slurm decides what follows.
 ended_by_slurm=0
-trap 'ended_by_slurm=1' TERM
+trap 'ended_by_slurm=1; scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null' TERM
 
-srun --kill-on-bad-exit=0 bash -c "$(declare -f task)"'; task "$@"' task @{command}
-code=$?
+# srun answers SIGTERM by killing the tasks before they can save. So it runs outside this script's
+# process group and process tree, which Slurm signals, and sends its exit code through a pipe.
+exec 3>&1
+read -r code < <(setsid --fork bash -c '"$@" >&3; echo $?' step \
+  srun --kill-on-bad-exit=0 bash -c "$(declare -f task)"'; task "$@"' task @{command})
+code=${code:-1}
 case $code in 202 | 203) exit $((code - 200)) ;; 230) exit 130 ;; 0) exit 0 ;; esac
 
 restarts=$((${SLURM_RESTART_COUNT:-0} + ${BILM_CHAINED:-0}))
 if ((ended_by_slurm || restarts >= @{max_restarts})); then
-  echo "The job ended with code $code after $restarts restarts. Launch it again to resume." >&2
-  exit $code
+  echo "The job ended with code $code after $restarts restarts." \
+    "Unless Slurm has requeued it, launch it again to resume." >&2
+  exit "$code"
 fi
 echo "The job ended with code $code. Restarting it from its last checkpoint." >&2
 if ((@{chain})); then
@@ -48,4 +58,4 @@ if ((@{chain})); then
 else
   scontrol requeue "$SLURM_JOB_ID"
 fi
-exit $code
+exit "$code"

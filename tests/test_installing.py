@@ -34,6 +34,5 @@ def test_it_prepares_trains_exports_and_embeds(source, tmp_path):
     )
     run(bilm, "export", "run", "--out", "export")
     assert "9 lines" in run(bilm, "embed", "export", reference.HELDOUT, "--out", "vectors.hdf5")
-    assert "srun" in run(
-        bilm, "launch", "slurm", "--dry-run", "--", "train", "elmo", "--data=c", "--out=r"
-    )
+    train = "train", "demo", "--data=corpus", "--out=new", f"--set={settings[-1]}"
+    assert "srun" in run(bilm, "launch", "slurm", "--dry-run", "--", *train)

@@ -31,13 +31,15 @@ def train_arguments(corpus, run, *settings, config=CONFIG):
     return ["train", str(config), "--data", str(corpus), "--out", str(run), *sets]
 
 
-def spawn(arguments, log, devices=1, environment=(), prefix=("-m", "bilm_jax"), **options):
+def spawn(
+    arguments, log, devices=1, environment=(), prefix=("-m", "bilm_jax"), within=(), **options
+):
     """The command as a real process, with its output in the file `log`."""
     # These processes live for seconds, nearly all of which optimising machine code would take.
     quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAX_NUM_CPU_DEVICES": str(devices)}
     environment = os.environ | quick | dict(environment)
     with open(log, "ab") as file:
-        command = [sys.executable, *prefix, *map(str, arguments)]
+        command = [*within, sys.executable, *prefix, *map(str, arguments)]
         return subprocess.Popen(command, env=environment, stdout=file, stderr=file, **options)
 
 

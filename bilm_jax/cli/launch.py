@@ -1,4 +1,4 @@
-"""`bilm launch`, `bilm status` and `bilm plan`."""
+"""`bilm launch`, `attach`, `stop`, `status` and `plan`."""
 
 import argparse
 from dataclasses import fields
@@ -35,7 +35,17 @@ def add_commands(commands: Any) -> None:
     add("--accelerator", required=True, metavar="TYPE", help="such as v5litepod-64")
     add("--project")
     add("--runtime", metavar="VERSION", help="the TPU software version")
-    add("--spot", action="store_true")
+    add("--spot", action="store_true", help="cheaper, and replaced when it is preempted")
+    add("--reserved", action="store_true", help="from the project's reservation")
+    add("--queued", action="store_true", help="wait for capacity, as a queued resource")
+    add("--existing", action="store_true", help="use your own slice, which is never deleted")
+    add("--service-account", metavar="EMAIL")
+    add("--network")
+    add("--subnetwork")
+    add("--internal-ips", action="store_true")
+    add("--maintenance-notice", action="store_true", help="save before maintenance (gcloud alpha)")
+    add("--env", action="append", default=[], metavar="NAME=VALUE")
+    add("--detach", action="store_true", help="return once the slice has the job")
 
     add = _add_place(places, "kubernetes", "a JobSet")
     add("--name", required=True)
@@ -44,9 +54,21 @@ def add_commands(commands: Any) -> None:
     add("--namespace")
     add("--service-account")
     add("--volume", dest="volumes", action="append", default=[], metavar="CLAIM:PATH")
+    add("--queue", help="a Kueue LocalQueue")
+    add("--cpu", metavar="CORES", help="requested for each pod")
+    add("--memory", metavar="SIZE", help="requested for each pod, such as 200Gi")
+    add("--env", action="append", default=[], metavar="NAME=VALUE")
+    secret = "a secret's keys as variables, or as files in PATH"
+    add("--secret", dest="secrets", action="append", default=[], metavar="NAME[:PATH]", help=secret)
     add = places.choices["kubernetes"].add_mutually_exclusive_group(required=True).add_argument
     add("--gpus-per-host", type=shared.positive, metavar="N")
     add("--tpu", metavar="TYPE:TOPOLOGY", help="such as tpu-v5-lite-podslice:8x8")
+
+    parser = shared.add_command(commands, "attach", _attach, "follow a TPU job from any machine")
+    parser.add_argument("folder", metavar="RUN")
+
+    parser = shared.add_command(commands, "stop", _stop, "stop a TPU job, and delete its slice")
+    parser.add_argument("folder", metavar="RUN")
 
     parser = shared.add_command(commands, "status", _status, "show how a run is doing")
     parser.add_argument("folder", metavar="RUN")
@@ -64,32 +86,61 @@ def _add_place(places: Any, name: str, summary: str) -> Any:
     most = 10 if name == "local" else 50  # elsewhere, preemptions and time limits count too
     add("--max-restarts", type=shared.natural, default=most, metavar="N", help=f"default: {most}")
     add("--dry-run", action="store_true", help="print what would be submitted")
-    add("command", nargs="+", metavar="-- train ...")
+    add("--skip-path-checks", action="store_true", help="for paths that only the job will see")
+    add("command", nargs="+", metavar="-- train|doctor ...")
     return add
 
 
 def _launch(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch import kubernetes, local, slurm, tpu
+    from bilm_jax.launch import kubernetes, local, slices, slurm, tpu
     from bilm_jax.launch.command import TrainCommand
 
-    if arguments.command[0] != "train":
-        raise BilmError("A launcher runs `train`: end the line with `-- train CONFIG ...`.")
-    parser = argparse.ArgumentParser(prog="bilm train", allow_abbrev=False)
+    verb, *words = arguments.command
+    if verb not in ("train", "doctor"):
+        raise BilmError("End the line with `-- train CONFIG ...` or `-- doctor CONFIG ...`.")
+    parser = argparse.ArgumentParser(prog=f"bilm {verb}", allow_abbrev=False)
     add_train_arguments(parser)
-    given = parser.parse_args(arguments.command[1:])
-    train = TrainCommand(given.config, given.data, given.out, given.set, given.init_from)
-    train.check()
-    kind: Any = {
+    given = parser.parse_args(words)
+    options = vars(arguments) | ({"max_restarts": 0} if verb == "doctor" else {})
+
+    def build(kind: Any) -> Any:
+        return kind(**{f.name: options[f.name] for f in fields(kind) if f.name in options})
+
+    options["train"] = TrainCommand(
+        given.config,
+        given.data,
+        given.out,
+        given.set,
+        given.init_from,
+        verb,
+        arguments.skip_path_checks,
+    )
+    if arguments.place == "tpu":
+        options["slice"] = build(slices.Slice)
+    kinds = {
         "local": local.LocalJob,
         "slurm": slurm.SlurmJob,
         "tpu": tpu.TpuJob,
         "kubernetes": kubernetes.KubernetesJob,
-    }[arguments.place]
-    job = kind(train, **{f.name: vars(arguments)[f.name] for f in fields(kind)[1:] if f.init})
+    }
+    job = build(kinds[arguments.place])
+    job.check()
     if arguments.dry_run:
         print(job.describe())
         return Exit.DONE
     return int(job.launch())
+
+
+def _attach(arguments: argparse.Namespace) -> int:
+    from bilm_jax.launch.tpu import attach
+
+    return attach(arguments.folder)
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    from bilm_jax.launch.tpu import stop
+
+    return stop(arguments.folder)
 
 
 def _status(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,8 @@
-"""`bilm train`."""
+"""`bilm train` and `bilm doctor`."""
 
 import argparse
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from bilm_jax.cli import arguments as shared
@@ -12,6 +13,9 @@ log = logging.getLogger(__name__)
 
 def add_commands(commands: Any) -> None:
     add_train_arguments(shared.add_command(commands, "train", _train, "train a biLM, or resume"))
+    parser = shared.add_command(commands, "doctor", _doctor, "check that a cluster can hold a run")
+    add_train_arguments(parser)
+    shared.add_json(parser)
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,3 +33,26 @@ def _train(arguments: argparse.Namespace) -> int:
     )
     log.log(logging.ERROR if outcome.exit == Exit.DIVERGED else logging.INFO, outcome.message)
     return outcome.exit
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from bilm_jax.training.train import doctor
+
+    found = doctor(
+        arguments.config, arguments.data, arguments.out, arguments.set, arguments.init_from
+    )
+    from bilm_jax.cluster.processes import is_leader
+
+    lines = [
+        *(
+            f"Process {index}, on {host.name}: {host.devices} x {host.device_kind}"
+            for index, host in enumerate(found.hosts)
+        ),
+        f"Every process has written to {arguments.out}, and read what the others wrote.",
+        f"All-reduce of the dense gradients ({found.all_reduce_bytes / 1e6:,.1f} MB): "
+        f"{found.all_reduce_s * 1e3:,.1f} ms",
+        f"Save of a checkpoint ({found.checkpoint_bytes / 1e6:,.1f} MB): {found.save_s:,.1f} s, of "
+        f"which training waits for {found.save_pause_s:,.1f} s. Restore: {found.restore_s:,.1f} s",
+    ]
+    if is_leader():
+        shared.show(arguments, asdict(found), "\n".join(lines))

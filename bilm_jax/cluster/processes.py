@@ -7,6 +7,7 @@ here opens a socket or looks for a cluster.
 import ipaddress
 import json
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -72,6 +73,7 @@ def leave(code: int) -> None:
 
 
 def is_leader() -> bool:
+    """On TPUs the leader need not be the coordinator's host, nor the same host after a restart."""
     return jax.process_index() == 0
 
 
@@ -91,11 +93,11 @@ def together(action: Callable[[], T], kind: type[BilmError] = BilmError) -> T:
     try:
         result = action()
     except kind as error:
-        gather(str(error))
+        gather(f"Process {jax.process_index()}, on {socket.gethostname()}: {error}")
         raise
-    for index, problem in enumerate(gather(None)):
+    for problem in gather(None):
         if problem is not None:
-            raise kind(f"Process {index}: {problem}")
+            raise kind(problem)
     return result
 
 

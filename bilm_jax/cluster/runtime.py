@@ -7,6 +7,7 @@ import os
 import platform
 from importlib.util import find_spec
 
+from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.locations import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -14,6 +15,13 @@ _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 _LOOPS_IN_GRAPHS = (
     "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONDITIONAL"
 )
+_ACCELERATOR_ADVICE = {
+    "gpu": (
+        "Install the `cuda` extra for NVIDIA's driver 580 or later, or `cuda12` for 525 or later, "
+        "and put the driver's libraries on LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64)."
+    ),
+    "tpu": "Install the `tpu` extra.",
+}
 
 
 def tune_gpus(precision: str) -> None:
@@ -49,6 +57,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             libc.mallopt(option, value)
+
+
+def require_accelerator() -> None:
+    """JAX falls back on the CPU with a mere warning, while the accelerators are paid for."""
+    import jax
+
+    if wanted := os.environ.get("BILM_ACCELERATOR"):
+        require_choice("BILM_ACCELERATOR", wanted, tuple(_ACCELERATOR_ADVICE))
+        if (found := jax.default_backend()) != wanted:
+            raise BilmError(
+                f"This job is for {wanted.upper()}s, but on {platform.node()} JAX has only the "
+                f"{found.upper()}. {_ACCELERATOR_ADVICE[wanted]} "
+                "Check JAX_PLATFORMS too."
+            )
 
 
 def idle_devices(platform_in_use: str) -> str | None:

@@ -1,32 +1,56 @@
 """This very code, and the versions that it runs with, as an archive for hosts that have neither."""
 
 import io
-import re
 import tarfile
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
 import bilm_jax
 from bilm_jax.locations import bundled
 
+_WORKERS = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
 
-def write_bundle(path: Path, accelerator: str) -> None:
+
+def make_bundle(extra: str) -> bytes:
+    """A .tar.gz, whose `requirements.txt` installs what bilm-jax with that extra needs."""
+
     def source_only(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if Path(entry.name).name in ("__pycache__", "_bundled") else entry
 
-    requirements = "".join(f"{line}\n" for line in _requirements(accelerator)).encode()
-    with tarfile.open(path, "w:gz") as archive:
+    requirements = "".join(f"{line}\n" for line in _pinned(extra)).encode()
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
         archive.add(Path(bilm_jax.__file__).parent, "bilm_jax", filter=source_only)
         for folder in ("configs", "data", "launch"):
             archive.add(bundled(folder), folder)
         entry = tarfile.TarInfo("requirements.txt")
         entry.size = len(requirements)
         archive.addfile(entry, io.BytesIO(requirements))
+    return content.getvalue()
 
 
-def _requirements(accelerator: str) -> list[str]:
-    lines = [f"jax[{accelerator}]=={metadata.version('jax')}"]
-    for line in metadata.requires("bilm-jax") or ():
-        if "extra ==" not in line and (name := re.match(r"([\w.-]+)(\[.*?\])?", line)):
-            lines.append(line if ";" in line else f"{name[0]}=={metadata.version(name[1])}")
-    return lines
+def _pinned(extra: str) -> list[str]:
+    """Every dependency, direct or not, at the version that is installed here. One that is not
+    installed here, such as libtpu, keeps the range that its dependant asks for."""
+    lines, seen = set[str](), set[tuple[str, str]]()
+    waiting = [("bilm-jax", ""), ("bilm-jax", extra)]
+    while waiting:
+        name, feature = waiting.pop()
+        for needed in map(Requirement, metadata.requires(name) or ()):
+            if needed.marker and not needed.marker.evaluate(_WORKERS | {"extra": feature}):
+                continue
+            package = canonicalize_name(needed.name)
+            try:
+                lines.add(f"{package}=={Version(metadata.version(package)).public}")
+            except metadata.PackageNotFoundError:
+                needed.marker = None
+                lines.add(str(needed))
+                continue
+            features = {(package, feature) for feature in ("", *needed.extras)} - seen
+            seen |= features
+            waiting += features
+    return sorted(lines)

@@ -1,4 +1,4 @@
-"""The `train` command that a launcher runs, and what every launcher does with it."""
+"""The `train` or `doctor` command that a launcher runs, and what every launcher does with it."""
 
 import json
 import logging
@@ -7,11 +7,12 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from bilm_jax.config.keys import settings_of
 from bilm_jax.config.loading import load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.locations import bundled, locate
+from bilm_jax.locations import bundled
 from bilm_jax.training.signals import Signals
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
@@ -26,12 +27,8 @@ class TrainCommand:
     out: str
     assignments: Sequence[str] = ()
     init_from: str | None = None
-
-    def check(self) -> None:
-        """Finds the mistakes that can be found before waiting in a queue."""
-        load_config(self.config, self.assignments)
-        for path in (self.data, self.out):
-            locate(path)
+    verb: Literal["train", "doctor"] = "train"
+    skip_path_checks: bool = False
 
     def arguments(self, portable: bool = False) -> list[str]:
         """`portable` spells out a config file, for hosts that do not have it."""
@@ -41,7 +38,7 @@ class TrainCommand:
             config, assignments = "elmo", [f"{key}={json.dumps(x)}" for key, x in settings.items()]
         options = [("data", self.data), ("out", self.out), *(("set", x) for x in assignments)]
         options += [("init-from", self.init_from)] if self.init_from else []
-        return ["train", *(f"--{name}={value}" for name, value in options), "--", config]
+        return [self.verb, *(f"--{name}={value}" for name, value in options), "--", config]
 
 
 def verdict(codes: Iterable[int]) -> int:
@@ -64,6 +61,13 @@ def restart_until_settled(attempt: Callable[[int], int], most: int, signals: Sig
             return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
     log.error(f"Giving up after {most} restarts. The same command resumes.")
     return code
+
+
+def parse_environment(assignments: Sequence[str]) -> dict[str, str]:
+    for assignment in assignments:
+        if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", assignment):
+            raise BilmError(f"--env {assignment}: write NAME=VALUE.")
+    return dict(assignment.split("=", 1) for assignment in assignments)
 
 
 def render(name: str, **values: object) -> str:

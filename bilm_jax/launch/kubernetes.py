@@ -4,16 +4,29 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.launch.command import TrainCommand, render, submit
-from bilm_jax.locations import is_remote
+from bilm_jax.launch.command import TrainCommand, parse_environment, render, submit
+from bilm_jax.launch.preflight import check_remote_paths, check_run
 
 _PORT = 8476
+# On GKE, each node pool of several TPU hosts is one slice.
+_ONE_SLICE = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+_TOPOLOGY_AXES = {
+    "tpu-v4-podslice": 3,
+    "tpu-v5-lite-podslice": 2,
+    "tpu-v5p-slice": 3,
+    "tpu-v6e-slice": 2,
+}
+
+
+class _TpuSlice(NamedTuple):
+    accelerator: str
+    topology: str
+    chips_per_host: int
 
 
 @dataclass(frozen=True)
@@ -29,13 +42,32 @@ class KubernetesJob:
     service_account: str | None = None
     volumes: Sequence[str] = ()
     """Each is `CLAIM:PATH`."""
+    queue: str | None = None
+    """A Kueue LocalQueue."""
+    cpu: str | None = None
+    memory: str | None = None
+    env: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    """Each is `NAME`, whose keys become variables, or `NAME:PATH`, whose keys become files."""
     max_restarts: int = 50
 
-    def describe(self) -> str:
+    def check(self) -> None:
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", self.name):
             raise BilmError(f"--name {self.name}: use up to 40 small letters, digits and hyphens.")
+        for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
+            if quantity and not re.fullmatch(r"\d+(\.\d+)?(m|k|[MGT]|[KMGT]i)?", quantity):
+                raise BilmError(f"{flag} {quantity}: write a quantity such as 32 or 200Gi.")
+        mounts = [_split_mount("--volume", volume)[1] for volume in self.volumes]
+        check_remote_paths(self.train, "on gs:// or a --volume", "the pod", mounts)
+        check_run(self.train, self.hosts * (self.gpus_per_host or self._tpu_slice().chips_per_host))
+
+    def describe(self) -> str:
         jobset = yaml.safe_load(render("jobset.yaml"))
         jobset["metadata"] = _given(name=self.name, namespace=self.namespace)
+        if self.queue:
+            jobset["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": self.queue}
+        if self.tpu and self.hosts > 1:
+            jobset["metadata"]["annotations"] = _ONE_SLICE
         jobset["spec"]["failurePolicy"]["maxRestarts"] = self.max_restarts
         job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
         job["parallelism"] = job["completions"] = self.hosts
@@ -43,51 +75,76 @@ class KubernetesJob:
         pod |= _given(serviceAccountName=self.service_account)
         (container,) = pod["containers"]
         container["image"] = self.image
-        # Kubernetes expands $(NAME) in arguments, and reads $$ as one dollar sign.
-        container["args"] = [x.replace("$", "$$") for x in self.train.arguments(portable=True)]
-        container["env"] += [
-            {"name": "BILM_COORDINATOR", "value": f"{self.name}-workers-0-0.{self.name}:{_PORT}"},
-            {"name": "BILM_PROCESSES", "value": str(self.hosts)},
-        ]
+        container["args"] = list(map(_literal, self.train.arguments(portable=True)))
+        environment = {
+            "BILM_COORDINATOR": f"{self.name}-workers-0-0.{self.name}:{_PORT}",
+            "BILM_PROCESSES": str(self.hosts),
+            "BILM_ACCELERATOR": "tpu" if self.tpu else "gpu",
+        } | parse_environment(self.env)
+        container["env"] += [{"name": k, "value": _literal(v)} for k, v in environment.items()]
         self._add_hardware(pod, container)
-        self._add_volumes(pod, container)
+        self._add_volumes_and_secrets(pod, container)
         return yaml.safe_dump(jobset, sort_keys=False)
 
     def launch(self) -> int:
         print(submit(["kubectl", "create", "--filename=-"], self.describe()))
         return Exit.DONE
 
-    def _add_hardware(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
-        if self.gpus_per_host:
-            container["resources"] = {"limits": {"nvidia.com/gpu": str(self.gpus_per_host)}}
-            return
-        if not (match := re.fullmatch(r"([\w-]+):(\d+(?:x\d+)+)", self.tpu or "")):
+    def _tpu_slice(self) -> _TpuSlice:
+        if not (match := re.fullmatch(r"([\w-]+):([1-9]\d*(?:x[1-9]\d*)+)", self.tpu or "")):
             raise BilmError(f"--tpu {self.tpu}: write it as in tpu-v5-lite-podslice:8x8.")
-        chips = math.prod(map(int, match[2].split("x")))
-        if chips % self.hosts or chips // self.hosts not in (1, 4, 8):
+        accelerator, sides = match[1], list(map(int, match[2].split("x")))
+        if (wanted := _TOPOLOGY_AXES.get(accelerator, len(sides))) != len(sides):
+            raise BilmError(f"--tpu {self.tpu}: a topology of {accelerator} has {wanted} axes.")
+        chips = math.prod(sides)
+        # Hosts have 4 chips. Only a 2x4 slice may instead be one host with 8.
+        if self.hosts != max(1, chips // 4) and (self.hosts, sides) != (1, [2, 4]):
             raise BilmError(
-                f"A {match[2]} slice has {chips} chips, usually 4 to a host: "
+                f"A {match[2]} slice has {chips} chips, at most 4 to a host: "
                 f"pass --hosts {max(1, chips // 4)}."
             )
-        pod["nodeSelector"] = {
-            "cloud.google.com/gke-tpu-accelerator": match[1],
-            "cloud.google.com/gke-tpu-topology": match[2],
-        }
-        container["resources"] = {"limits": {"google.com/tpu": str(chips // self.hosts)}}
+        return _TpuSlice(accelerator, match[2], chips // self.hosts)
 
-    def _add_volumes(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
-        mounts = []
-        for index, volume in enumerate(self.volumes):
-            claim, _, path = volume.partition(":")
-            if not claim or not path.startswith("/"):
-                raise BilmError(f"--volume {volume}: write CLAIM:/path.")
-            name = f"volume-{index}"
-            pod["volumes"].append({"name": name, "persistentVolumeClaim": {"claimName": claim}})
+    def _add_hardware(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
+        resource, count = "nvidia.com/gpu", self.gpus_per_host
+        if self.tpu:
+            tpu = self._tpu_slice()
+            resource, count = "google.com/tpu", tpu.chips_per_host
+            pod["nodeSelector"] = {
+                "cloud.google.com/gke-tpu-accelerator": tpu.accelerator,
+                "cloud.google.com/gke-tpu-topology": tpu.topology,
+            }
+        pod["tolerations"] = [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}]
+        container["resources"] = {"limits": {resource: str(count)}}
+        if requests := _given(cpu=self.cpu, memory=self.memory):
+            container["resources"]["requests"] = requests
+
+    def _add_volumes_and_secrets(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
+        def mount(path: str, source: dict[str, Any]) -> None:
+            name = f"volume-{len(pod['volumes'])}"
+            pod["volumes"].append({"name": name} | source)
             container["volumeMounts"].append({"name": name, "mountPath": path})
-            mounts.append(path)
-        out = self.train.out
-        if not is_remote(out) and not any(map(PurePosixPath(out).is_relative_to, mounts)):
-            raise BilmError(f"--out {out} would vanish with the pod. Use gs://, or a --volume.")
+
+        for claim, path in (_split_mount("--volume", volume) for volume in self.volumes):
+            mount(path, {"persistentVolumeClaim": {"claimName": claim}})
+        for secret in self.secrets:
+            if ":" in secret:
+                name, path = _split_mount("--secret", secret)
+                mount(path, {"secret": {"secretName": name}})
+            else:
+                container.setdefault("envFrom", []).append({"secretRef": {"name": secret}})
+
+
+def _split_mount(flag: str, text: str) -> tuple[str, str]:
+    name, _, path = text.partition(":")
+    if not name or not path.startswith("/"):
+        raise BilmError(f"{flag} {text}: write NAME:/path.")
+    return name, path
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in arguments and variables, and reads $$ as one dollar sign."""
+    return text.replace("$", "$$")
 
 
 def _given(**values: str | None) -> dict[str, str]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from bilm_jax.errors import Exit
 from bilm_jax.launch.command import TrainCommand, restart_until_settled, verdict
+from bilm_jax.launch.preflight import check_run
 from bilm_jax.training.signals import Signals, catch_signals
 
 _GRACE_S = 10  # for the others to end by themselves, and say why, once one has ended
@@ -27,6 +28,9 @@ class LocalJob:
     processes: int
     devices_per_process: int = 1
     max_restarts: int = 10
+
+    def check(self) -> None:
+        check_run(self.train, self.processes * self.devices_per_process, shares_files=True)
 
     def describe(self) -> str:
         lines = []

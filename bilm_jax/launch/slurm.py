@@ -11,8 +11,10 @@ from typing import Literal
 
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.launch.command import TrainCommand, render, require_program, submit
+from bilm_jax.launch.preflight import check_run
 from bilm_jax.locations import is_remote, locate
-from bilm_jax.storage.run import Run
+
+_GPU_OPTION = re.compile(r"--(gpus[-=]|gres=(.*,)?gpu)")
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,13 @@ class SlurmJob:
     chain: bool = False
     max_restarts: int = 50
 
-    def describe(self) -> str:
+    def check(self) -> None:
         if self.task_per == "gpu" and not self.gpus_per_node:
             raise BilmError("--task-per gpu needs --gpus-per-node.")
+        devices = self.gpus_per_node and self.nodes * self.gpus_per_node
+        check_run(self.train, devices, shares_files=True)
+
+    def describe(self) -> str:
         tasks = self.gpus_per_node if self.task_per == "gpu" else 1
         options = {
             "job-name": f"bilm-{locate(self.train.out).name}",
@@ -55,6 +61,7 @@ class SlurmJob:
         return render(
             "slurm.sbatch",
             directives="\n".join(map(_directive, words)),
+            accelerator="gpu" if any(map(_GPU_OPTION.match, words)) else "",
             setup="\n".join(self.setup),
             tasks_per_node=tasks,
             command=shlex.join([sys.executable, "-m", "bilm_jax", *self.train.arguments()]),
@@ -65,7 +72,6 @@ class SlurmJob:
     def launch(self) -> int:
         script = self.describe()
         require_program("sbatch")
-        Run(self.train.out).refuse_other_content()
         self._log_folder().mkdir(parents=True, exist_ok=True)
         print(f"{submit(['sbatch'], script)}. Its log will be in {self._log_folder()}.")
         return Exit.DONE

@@ -8,14 +8,13 @@ from typing import Any
 
 from bilm_jax.errors import BilmError
 
-_GIB = 1 << 30
 _MOST_CHIPS = 8192
 
 
 @dataclass(frozen=True)
 class Chip:
-    """Memory, bfloat16 rate and memory bandwidth are the makers' figures. The rate at which a
-    chip exchanges data with the rest is an assumption."""
+    """Memory, bfloat16 rate and memory bandwidth are NVIDIA's figures, and for TPUs those of JAX's
+    `tpu_info`. The rate at which a chip exchanges data with the rest is an assumption."""
 
     memory: float
     flops_per_s: float
@@ -24,10 +23,10 @@ class Chip:
 
 
 _CHIPS = {
-    "v4": Chip(32 * _GIB, 275e12, 1200e9, 100e9),
-    "v5e": Chip(16 * _GIB, 197e12, 819e9, 90e9),
-    "v5p": Chip(95 * _GIB, 459e12, 2765e9, 200e9),
-    "v6e": Chip(32e9, 918e12, 1640e9, 180e9),
+    "v4": Chip(34.4e9, 275e12, 1230e9, 100e9),
+    "v5e": Chip(17.2e9, 197e12, 820e9, 90e9),
+    "v5p": Chip(103e9, 459e12, 2460e9, 200e9),
+    "v6e": Chip(34.4e9, 920e12, 1640e9, 180e9),
     "h100": Chip(80e9, 989e12, 3350e9, 200e9),
 }
 

@@ -41,6 +41,11 @@ def open_export(model: PathLike) -> StoredModel:
     return _open_folder(path, name) if path.is_dir() else _open_file(path, _options_beside(path))
 
 
+def is_downloaded(model: str) -> bool:
+    """Whether `model` is a URL or a published model's name, which any host can fetch."""
+    return _is_url(model) or model in fetching.published_models()
+
+
 def _is_url(model: PathLike) -> bool:
     return re.match(r"https?://", os.fspath(model)) is not None
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import socket
 import time
 from collections.abc import Iterator
 from dataclasses import fields
@@ -40,19 +41,11 @@ log = logging.getLogger(__name__)
 
 
 def run_job(request: Request, signals: Signals) -> Outcome:
-    cluster = request.record.config.cluster
-    if cluster.deterministic:
-        runtime.use_deterministic_kernels()
-    processes.join(cluster.timeout_s)
-    if not processes.is_leader():
-        logging.getLogger("bilm_jax").setLevel(logging.ERROR)
-    watchdog = Watchdog(cluster.timeout_s, has_peers=jax.process_count() > 1)
+    watchdog = join_job(request)
     with contextlib.ExitStack() as stack:
         with watchdog.expect("starting up"):
-            _check_agreement(request)
-            check_devices(request.record.config, jax.device_count())
-            request, start = processes.together(lambda: _open_start(request))
-            ownership = stack.enter_context(_owning(request.run, cluster.timeout_s))
+            request, start = open_start(request)
+            ownership = stack.enter_context(_owning(request.run, watchdog.timeout_s))
             stack.enter_context(_blaming_storage())
             loop = _prepare_loop(request, start, ownership, watchdog, signals)
             del start
@@ -64,8 +57,36 @@ def run_job(request: Request, signals: Signals) -> Outcome:
     return outcome
 
 
-def _open_start(request: Request) -> tuple[Request, StoredModel | None]:
+def join_job(request: Request) -> Watchdog:
+    """Joins the job's other processes, and checks that together they can hold the run."""
+    cluster = request.record.config.cluster
+    if cluster.deterministic:
+        runtime.use_deterministic_kernels()
+    processes.join(cluster.timeout_s)
+    runtime.require_accelerator()
+    watchdog = Watchdog(cluster.timeout_s, has_peers=jax.process_count() > 1)
+    with watchdog.expect("meeting the other processes"):
+        leader = processes.gather(socket.gethostname())[0]
+        if not processes.is_leader():
+            if leader != socket.gethostname():
+                log.info(f"This is process {jax.process_index()}. The log is on {leader}.")
+            logging.getLogger("bilm_jax").setLevel(logging.ERROR)
+        _check_agreement(request)
+    check_devices(request.record.config, jax.device_count())
+    return watchdog
+
+
+def make_layout(request: Request) -> StateLayout:
+    table = TableLayout(make_mesh(jax.devices()), len(request.corpus.vocabulary))
+    return StateLayout(request.record.config, table)
+
+
+def open_start(request: Request) -> tuple[Request, StoredModel | None]:
     """The `--init-from` model, which is needed only until the run has a checkpoint."""
+    return processes.together(lambda: _open_start(request))
+
+
+def _open_start(request: Request) -> tuple[Request, StoredModel | None]:
     if (name := request.record.init_from) is None or request.run.steps():
         return request, None
     model = open_model(name)
@@ -85,8 +106,8 @@ def _prepare_loop(
     signals: Signals,
 ) -> Loop:
     run, corpus, config = request.run, request.corpus, request.record.config
-    mesh = make_mesh(jax.devices())
-    layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
+    layout = make_layout(request)
+    mesh = layout.table.mesh
     compute = compute_for(jax.local_devices()[0], config.train.precision)
     _describe(layout, compute)
     if ownership:

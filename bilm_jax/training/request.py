@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 from bilm_jax.config.keys import frozen_differences, override, settings_of
 from bilm_jax.config.loading import apply_assignments, load_config, preset_names
 from bilm_jax.config.schema import Config, ModelConfig
 from bilm_jax.corpus.rows import Rows
-from bilm_jax.corpus.store import Corpus, open_corpus
+from bilm_jax.corpus.store import Corpus, open_corpus, read_corpus_manifest
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import PathLike
+from bilm_jax.locations import PathLike, locate
 from bilm_jax.storage.run import Run, RunRecord
 
 _MOST_WARM_UP_STEPS = 1000
@@ -28,30 +27,34 @@ class Request:
 def resolve(
     source: str, data: PathLike, out: PathLike, assignments: Sequence[str], init_from: str | None
 ) -> Request:
-    run = Run(out)
+    record = wanted_record(source, data, run := Run(out), assignments, init_from)
+    corpus = open_corpus(data)
+    rows = Rows(corpus.train, record.config.train, record.config.seed)
+    config = with_decay_length(record.config, rows.steps_per_epoch)
+    return Request(run, replace(record, config=config), corpus, rows)
+
+
+def wanted_record(
+    source: str, data: PathLike, run: Run, assignments: Sequence[str], init_from: str | None
+) -> RunRecord:
+    """What the run would record about itself. Of the corpus, this reads only the manifest."""
     run.refuse_other_content()
     stored = run.read() if run.exists() else None
     if stored and stored.config_source == source and source in preset_names():
         config = apply_assignments(stored.config, assignments)  # the preset may have changed since
     else:
         config = load_config(source, assignments)
-    corpus = open_corpus(data)
-    facts = {
-        "name": PurePath(corpus.location).name,
-        "fingerprint": corpus.fingerprint,
-        "report": corpus.report,
-    }
-    record = RunRecord(config, source, facts, init_from)
+    manifest = read_corpus_manifest(data)
+    corpus = {"name": locate(data).name} | {key: manifest[key] for key in ("fingerprint", "report")}
+    record = RunRecord(config, source, corpus, init_from)
     if stored:
         record = _with_choices_of(stored.config, record)
         _refuse_changes(run, stored, record)
         record = replace(stored, config=record.config)
     if config.inherit_model and not record.init_from:
         raise BilmError(f"{source} takes its architecture from a model. Pass --init-from MODEL.")
-    check_negatives(config, len(corpus.vocabulary))
-    rows = Rows(corpus.train, config.train, config.seed)
-    config = with_decay_length(record.config, rows.steps_per_epoch)
-    return Request(run, replace(record, config=config), corpus, rows)
+    check_negatives(config, manifest["report"]["vocabulary"])
+    return record
 
 
 def with_decay_length(config: Config, steps_per_epoch: int) -> Config:

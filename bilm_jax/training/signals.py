@@ -20,15 +20,19 @@ class Signals:
         if number != signal.SIGINT:
             self.preempted = True
         elif self.interrupted:
-            os._exit(Exit.INTERRUPTED)
+            self.abort()
         else:
             self.interrupted = True
             os.write(2, b"\nSaving, then stopping. Ctrl-C again stops at once, without saving.\n")
 
+    def abort(self) -> None:
+        """The answer to a second Ctrl-C."""
+        os._exit(Exit.INTERRUPTED)
+
 
 @contextlib.contextmanager
-def catch_signals() -> Iterator[Signals]:
-    signals = Signals()
+def catch_signals(kind: type[Signals] = Signals) -> Iterator[Signals]:
+    signals = kind()
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
     before = {number: signal.signal(number, signals.receive) for number in numbers}

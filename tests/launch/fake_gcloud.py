@@ -1,48 +1,176 @@
-"""Stands in for gcloud. A slice is a folder, and `ssh` runs its command with bash in that folder.
+"""Stands in for gcloud, with the states, fields and messages of the Cloud TPU API.
 
-Installing is replaced by a `python` that records its arguments and ends as `plan` says.
+The folder `FAKE_CLOUD` is the cloud. A slice is `node.json` there, with a folder for each worker's
+disk, in which the real startup script runs. `faults.json` names the calls that are to fail.
 """
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-cloud, words = Path(os.environ["FAKE_CLOUD"]), sys.argv[1:]
-action, home = words[3], cloud / "slice"
-options = dict(word[2:].split("=", 1) for word in words if word[:2] == "--" and "=" in word)
-with open(cloud / "calls", "a") as calls:
-    calls.write(json.dumps(words) + "\n")
+WORKERS = 2
+ERRORS = {
+    "login": "There was a problem refreshing your current auth tokens: Reauthentication failed. "
+    "cannot prompt during non-interactive execution.\nPlease run:\n\n  $ gcloud auth login",
+    "capacity": '{\n  "code": 8,\n  "message": "There is no more capacity in the zone \\"z\\"; you '
+    'can try in another zone where Cloud TPU Nodes are offered"\n}',
+    "quota": "RESOURCE_EXHAUSTED: Quota limit 'TPUV5sLitepodPerProjectPerZoneForTPUAPI' has been "
+    "exceeded. Limit: 0 in zone z.",
+    "forbidden": "HTTPError 403: the account does not have storage.objects.create access.",
+    "ssh key": "SSH Key is not present in the SSH agent. Please run `ssh-add` to add it.",
+}
 
-JOB = f"""#!{sys.executable}
-import json, pathlib, sys
-cloud = pathlib.Path({str(cloud)!r})
-(cloud / "arguments").write_text(json.dumps(sys.argv[1:]))
-ending, *later = (cloud / "plan").read_text().split()
-(cloud / "plan").write_text(" ".join(later))
-if ending == "preempted":
-    (cloud / "slice/state").write_text("PREEMPTED")
-sys.exit(int(ending) if ending.isdecimal() else 75)
-"""
 
-if action == "create":
-    home.mkdir()
-    (home / "state").write_text("READY")
-    (home / "label").write_text(options["labels"].split("=")[1])
-elif not home.exists():
-    sys.exit("ERROR: NOT_FOUND: Resource was not found")
-elif action == "describe":
-    print((home / "state").read_text(), (home / "label").read_text(), sep="\t")
-elif action == "delete":
-    shutil.rmtree(home)
-elif action == "scp":
-    shutil.copy(words[4], cloud / "bundle.tar.gz")
-elif "uv venv" in options["command"]:
-    (python := home / "bilm-jax/venv/bin/python").parent.mkdir(parents=True)
-    python.write_text(JOB)
-    python.chmod(0o755)
-else:
-    shell = ["bash", "-c", options["command"]]
-    sys.exit(subprocess.run(shell, env=os.environ | {"HOME": str(home)}).returncode)
+class Cloud:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def read(self, name):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.folder / f"{name}.json").read_text())
+
+    def write(self, name, content):
+        replace(self.folder / f"{name}.json", json.dumps(content).encode())
+
+    def update(self, name, **fields):
+        self.write(name, (self.read(name) or {}) | fields)
+
+    def calls(self, verb):
+        """Those of the user's machines, and not of the workers."""
+        path = self.folder / "calls"
+        calls = map(json.loads, path.read_text().splitlines() if path.exists() else ())
+        return [words for words in calls if verb in words]
+
+    def make_node(self, **fields):
+        endpoints = [{"ipAddress": f"10.0.0.{i}", "port": 8470} for i in range(WORKERS)]
+        node = {"state": "READY", "id": str(time.time_ns()), "networkEndpoints": endpoints}
+        self.write("node", node | fields)
+
+    def boot(self, script=None):
+        node, groups = self.read("node"), self.read("groups") or []
+        for index in range(WORKERS):
+            name = f"t1v-n-{node['id']}-w-{index}"
+            (home := self.folder / "disks" / name).mkdir(parents=True, exist_ok=True)
+            environment = {"FAKE_CLOUD": str(self.folder), "WORKER": name, "HOME": str(home)}
+            environment["PATH"] = f"{self.folder / 'image'}:{os.environ['PATH']}"
+            command = ["bash", "-c", script or node["metadata"]["startup-script"]]
+            # As with ssh and Google's script runner, the call lasts while its output is open.
+            worker = subprocess.Popen(
+                command, env=environment, start_new_session=True, stdout=subprocess.PIPE
+            )
+            self.write("groups", groups := [*groups, worker.pid])
+            worker.communicate()
+
+    def halt(self, workers=slice(None)):
+        for group in (self.read("groups") or [])[workers]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+
+    def grant_request(self):
+        self.make_node(**self.read("request")["tpu"]["nodeSpec"][0]["node"])
+        self.update("request", state={"state": "ACTIVE"})
+        self.boot()
+
+    def preempt(self):
+        self.halt()
+        if self.read("request"):
+            self.update("request", state={"state": "SUSPENDED", "stateInitiator": "SERVICE"})
+            (self.folder / "node.json").unlink()
+        else:
+            self.update("node", state="PREEMPTED")
+
+
+def replace(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (draft := path.with_name(f".{os.getpid()}")).write_bytes(content)
+    draft.replace(path)
+
+
+def storage(cloud, verb, source, target=None):
+    def local(url):
+        return cloud.folder / url.removeprefix("gs://") if url.startswith("gs://") else Path(url)
+
+    if verb == "cp" and target.startswith("gs://"):
+        content = sys.stdin.buffer.read() if source == "-" else local(source).read_bytes()
+        return replace(local(target), content)
+    found = sorted(x for x in local(source).parent.glob(local(source).name) if x.name[0] != ".")
+    if not found and verb == "ls":
+        sys.exit("ERROR: (gcloud.storage.ls) One or more URLs matched no objects.")
+    if not found:
+        sys.exit(
+            f"ERROR: (gcloud.storage) The following URLs matched no objects or files:\n{source}"
+        )
+    for path in found:
+        if verb == "cp":
+            shutil.copy(path, target)
+        else:
+            sys.stdout.buffer.write(path.read_bytes() if verb == "cat" else b"gs://found\n")
+
+
+def tpus(cloud, group, verb, name, *flags):
+    options = dict([*flag[2:].split("=", 1), True][:2] for flag in flags)
+    kind = "request" if group == "queued-resources" else "node"
+    if verb == "create":
+        if cloud.read(kind):
+            sys.exit(
+                f"ERROR: (gcloud.compute.tpus) ALREADY_EXISTS: Resource '{name}' already exists"
+            )
+        key, path = options["metadata-from-file"].split("=")
+        node = {
+            "acceleratorType": options["accelerator-type"],
+            "labels": dict([options["labels"].split("=")]),
+            "metadata": {key: Path(path).read_text()},
+        }
+        if kind == "request":
+            state = {"state": "WAITING_FOR_RESOURCES"}
+            return cloud.write("request", {"state": state, "tpu": {"nodeSpec": [{"node": node}]}})
+        cloud.make_node(**node)
+        return cloud.boot()
+    if not (found := cloud.read(kind)):
+        sys.exit(f"ERROR: (gcloud.compute.tpus) NOT_FOUND: Resource '{name}' was not found")
+    if verb == "describe":
+        print(json.dumps(found))
+    elif verb == "ssh":
+        cloud.boot(options["command"])
+    elif kind == "request" and found["state"]["state"] == "ACTIVE" and "force" not in options:
+        sys.exit("ERROR: FAILED_PRECONDITION: DeleteQueuedResource is not supported when ACTIVE")
+    else:
+        for gone in {kind, "node"}:
+            (cloud.folder / f"{gone}.json").unlink(missing_ok=True)
+        cloud.halt()
+
+
+def main(words):
+    cloud, caller = Cloud(os.environ["FAKE_CLOUD"]), "worker" if "WORKER" in os.environ else "user"
+    words = [word for word in words if word != "alpha"]
+    verb = words[3] if words[0] == "compute" else words[1]
+    if caller == "user":
+        with open(cloud.folder / "calls", "a") as calls:
+            calls.write(json.dumps(words) + "\n")
+    faults = cloud.read("faults") or {}
+    fault = faults.get(f"{caller} {verb}") or faults.get(caller)
+    if isinstance(fault, list):  # one for each call
+        fault, *later = fault
+        cloud.update("faults", **{f"{caller} {verb}": later})
+    if fault == "empty":
+        return
+    if fault == "hangs":
+        time.sleep(600)
+    if fault:
+        sys.exit(f"ERROR: (gcloud.{'.'.join(words[:2])}) {ERRORS[fault]}")
+    if words[0] == "config":
+        print("the-default")
+    elif words[0] == "storage":
+        storage(cloud, *words[1:])
+    else:
+        tpus(cloud, *words[2:])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,3 +1,8 @@
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -41,3 +46,17 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
     assert bilm("plan", "elmo-fast", "--target", "h100:8", *advised).json["fits"]
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("target, rows", [("v5e:2x4", 384), ("v5e:8x8", 384), ("v5e:16x16", 8192)])
+def test_the_full_step_compiles_for_a_tpu_slice_and_fits(target, rows, record_property):
+    if find_spec("libtpu") is None:
+        pytest.skip("this needs the tpu extra")
+    command = f"-m bilm_jax plan elmo --target {target} --set train.global_batch={rows} --json"
+    plan = json.loads(subprocess.check_output([sys.executable, *command.split()]))
+    record_property("plan", plan)
+    assert plan["fits"] and plan["memory_source"] == "compiler" and plan["collectives"]
+    assert plan["time_loops"] == 4  # two layers, each forward and backward
+    assert not any(one["in_time_loop"] for one in plan["collectives"])
+    assert max(one["largest_array"] for one in plan["collectives"]) < 793_471 * 512 / 10

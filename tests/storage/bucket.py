@@ -102,6 +102,7 @@ def one_write_at_a_time(seconds, within):
 
 class _Handler(BaseHTTPRequestHandler):
     def respond(self):
+        self.path = self.path.replace(";", "%3B")  # or the emulator cuts a name off there
         length = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             return

@@ -1,0 +1,81 @@
+"""The mistakes in a job that can be found before it waits in a queue or costs money."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from bilm_jax.config.loading import load_config
+from bilm_jax.errors import BilmError
+from bilm_jax.launch.command import TrainCommand
+from bilm_jax.locations import exists, gcs, is_remote, locate
+from bilm_jax.retries import first_line, transient_cause
+from bilm_jax.storage.models import is_downloaded
+from bilm_jax.storage.run import Run
+from bilm_jax.training.request import check_devices, wanted_record
+
+_BUCKET_TIMEOUT_S = 20
+
+log = logging.getLogger(__name__)
+
+
+def check_remote_paths(
+    train: TrainCommand, places: str, hosts: str, mounts: Sequence[str] = ()
+) -> None:
+    """For `hosts` that see none of this machine's files, but only gs:// and their `mounts`."""
+
+    def is_shared(path: str) -> bool:
+        return is_remote(path) or any(map(PurePosixPath(path).is_relative_to, mounts))
+
+    if not is_shared(train.out):
+        raise BilmError(f"--out {train.out} must be {places}, or it would vanish with {hosts}.")
+    for flag, path in _inputs(train).items():
+        if not is_shared(path) and not train.skip_path_checks:
+            raise BilmError(
+                f"{flag} {path} must be {places}, since {hosts} cannot see this machine's files. "
+                f"If {hosts} has that path of its own, pass --skip-path-checks."
+            )
+
+
+def check_run(train: TrainCommand, devices: int | None, shares_files: bool = False) -> None:
+    """Makes the checks that `train` will make, as far as this machine can see the job's paths.
+
+    `devices` is None if only the scheduler knows their number.
+    """
+
+    def visible(path: str) -> bool:
+        locate(path)
+        if train.skip_path_checks:
+            return False
+        return _answers(path) if is_remote(path) else shares_files
+
+    config = load_config(train.config, train.assignments)
+    if visible(train.data) and visible(train.out):
+        run = Run(train.out)
+        record = wanted_record(train.config, train.data, run, train.assignments, train.init_from)
+        config, model = record.config, _inputs(train).get("--init-from")
+        if model and not run.steps() and visible(model) and not exists(locate(model)):
+            raise BilmError(f"--init-from {model}: no such model.")
+    elif not train.skip_path_checks:
+        log.warning("The corpus and the run were not checked, since they cannot be seen from here.")
+    if devices:
+        check_devices(config, devices)
+
+
+def _inputs(train: TrainCommand) -> dict[str, str]:
+    stored_model = train.init_from and not is_downloaded(train.init_from)
+    return {"--data": train.data} | ({"--init-from": str(train.init_from)} if stored_model else {})
+
+
+def _answers(url: str) -> bool:
+    """The job's account may have access to a bucket that this machine's account has not."""
+    try:
+        gcs().exists(url, timeout=_BUCKET_TIMEOUT_S)
+    except Exception as error:
+        if (cause := transient_cause(error)) is None:
+            raise
+        log.warning(
+            f"{url} cannot be read from here ({first_line(cause)}). "
+            "`gcloud auth application-default login` may help."
+        )
+        return False
+    return True

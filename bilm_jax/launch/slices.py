@@ -1,0 +1,191 @@
+"""One Cloud TPU slice, as gcloud creates, describes and deletes it."""
+
+import json
+import logging
+import re
+import shlex
+import tempfile
+import uuid
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bilm_jax.errors import BilmError
+from bilm_jax.launch.gcloud import Answer, gcloud
+
+_LABEL = "bilm-launch"
+# For each generation: its software, and what a type's number must be divided by to give JAX's
+# devices. The number counts cores up to v5p, and JAX joins the two cores of a v4 or v5p chip.
+_GENERATIONS = {
+    "v4": ("tpu-ubuntu2204-base", 2),
+    "v5litepod": ("v2-alpha-tpuv5-lite", 1),
+    "v5p": ("v2-alpha-tpuv5", 2),
+    "v6e": ("v2-alpha-tpuv6e", 1),
+}
+_QUEUED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
+_BUSY = ("CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING", "UNKNOWN")
+_SLOW_CALL_S = 3600
+_CREATION_OPTIONS = (
+    "runtime", "spot", "reserved", "queued", "service_account", "network", "subnetwork",
+    "internal_ips", "maintenance_notice",
+)  # fmt: skip
+
+log = logging.getLogger(__name__)
+
+
+class Phase(Enum):
+    UNKNOWN = auto()  # gcloud failed or said nothing
+    ABSENT = auto()
+    FOREIGN = auto()  # something of this name that another launch made
+    QUEUED = auto()
+    BUSY = auto()  # starting, or under maintenance
+    READY = auto()
+    LOST = auto()  # preempted or broken; it must be deleted before its name is free
+
+
+class Description(NamedTuple):
+    phase: Phase
+    summary: str
+    workers: int = 0
+    accelerator: str | None = None
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    zone: str
+    accelerator: str
+    project: str | None = None
+    runtime: str | None = None
+    spot: bool = False
+    reserved: bool = False
+    queued: bool = False
+    existing: bool = False
+    """The slice is the user's, and is never created or deleted."""
+    service_account: str | None = None
+    network: str | None = None
+    subnetwork: str | None = None
+    internal_ips: bool = False
+    maintenance_notice: bool = False
+    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    """A label on the slice, so that no slice but this launch's own is ever deleted."""
+
+    def check(self) -> None:
+        if not re.fullmatch(r"[a-z][-a-z0-9]*", self.name):
+            raise BilmError(f"--name {self.name}: use small letters, digits and hyphens.")
+        if self.spot and self.reserved:
+            raise BilmError("A slice is either --spot or --reserved. Choose one.")
+        if self.existing:
+            if given := [name for name in _CREATION_OPTIONS if getattr(self, name)]:
+                flag = given[0].replace("_", "-")
+                raise BilmError(f"--{flag} describes a new slice, so it cannot go with --existing.")
+        elif not self.runtime and self._generation not in _GENERATIONS:
+            raise BilmError(f"No runtime is known for {self.accelerator}. Name it with --runtime.")
+
+    @property
+    def devices(self) -> int | None:
+        size = self.accelerator.partition("-")[2]
+        if self._generation not in _GENERATIONS or not size.isdecimal():
+            return None
+        return max(1, int(size) // _GENERATIONS[self._generation][1])
+
+    def start(self, script: str) -> Answer:
+        """Gets `script` running on every worker, by creating the slice unless it is `existing`."""
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "worker.sh")).write_text(script)
+            return gcloud(self.start_command(script, file), timeout_s=_SLOW_CALL_S)
+
+    def describe(self) -> Description:
+        if not self.queued:
+            return self._describe_node()
+        request = self._read("queued-resources")
+        if isinstance(request, Description):
+            return request
+        nodes = request.get("tpu", {}).get("nodeSpec", [])
+        if not nodes or not self._owns(nodes[0].get("node", {})):
+            return Description(Phase.FOREIGN, "another launch's")
+        if (state := request["state"]["state"]) == "ACTIVE":
+            return self._describe_node()
+        reason = request["state"].get("failedData", {}).get("error", {}).get("message")
+        summary = f"{state}: {reason}" if reason else state
+        return Description(Phase.QUEUED if state in _QUEUED else Phase.LOST, summary)
+
+    def delete(self) -> bool:
+        """Whether the slice is now known to be gone."""
+        assert not self.existing
+        phase = self.describe().phase
+        if phase in (Phase.ABSENT, Phase.FOREIGN, Phase.UNKNOWN):
+            return phase != Phase.UNKNOWN
+        log.info(f"Deleting {self.name}")
+        if not (answer := gcloud(self.delete_command(), timeout_s=_SLOW_CALL_S)).ok:
+            log.warning(f"gcloud could not delete {self.name}: {answer.error}")
+        return answer.ok
+
+    def start_command(self, script: str, script_file: Path) -> list[str]:
+        if self.existing:
+            remote = f"--command={shlex.join(['bash', '-c', script])}"
+            return self._command("tpu-vm", "ssh", "--worker=all", remote)
+        runtime = self.runtime or _GENERATIONS[self._generation][0]
+        options = {
+            "node-id": self.queued and self.name,
+            "accelerator-type": self.accelerator,
+            "runtime-version" if self.queued else "version": runtime,
+            "labels": f"{_LABEL}={self.launch_id}",
+            "metadata-from-file": f"startup-script={script_file}",
+            "spot": self.spot,
+            "reserved": self.reserved,
+            "service-account": self.service_account,
+            "network": self.network,
+            "subnetwork": self.subnetwork,
+            "internal-ips": self.internal_ips,
+            "autocheckpoint-enabled": self.maintenance_notice,
+            # Without this, the alpha command asks for a standard slice in spite of --spot.
+            "provisioning-model": self.maintenance_notice and self.queued and self.spot and "spot",
+        }
+        flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if v]
+        command = self._command(self._group, "create", *flags)
+        return ["gcloud", "alpha", *command[1:]] if self.maintenance_notice else command
+
+    def describe_command(self, group: str | None = None) -> list[str]:
+        return self._command(group or self._group, "describe", "--format=json")
+
+    def delete_command(self) -> list[str]:
+        return self._command(self._group, "delete", *["--force"] * self.queued)
+
+    @property
+    def _generation(self) -> str:
+        return self.accelerator.partition("-")[0]
+
+    @property
+    def _group(self) -> str:
+        return "queued-resources" if self.queued else "tpu-vm"
+
+    def _command(self, group: str, verb: str, *flags: str) -> list[str]:
+        place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
+        return ["gcloud", "compute", "tpus", group, verb, self.name, *flags, *place, "--quiet"]
+
+    def _describe_node(self) -> Description:
+        node = self._read("tpu-vm")
+        if isinstance(node, Description):
+            gone = self.queued and node.phase == Phase.ABSENT  # its request is still there
+            return Description(Phase.LOST, "gone") if gone else node
+        if not (self.existing or self.queued or self._owns(node)):
+            return Description(Phase.FOREIGN, "another launch's")
+        state = summary = node["state"]
+        if window := node.get("upcomingMaintenance", {}).get("windowStartTime"):
+            summary += f", with maintenance due from {window}"
+        phase = Phase.READY if state == "READY" else Phase.BUSY if state in _BUSY else Phase.LOST
+        workers = len(node.get("networkEndpoints", []))
+        return Description(phase, summary, workers, node.get("acceleratorType"))
+
+    def _read(self, group: str) -> dict[str, Any] | Description:
+        answer = gcloud(self.describe_command(group))
+        if not answer.ok and "NOT_FOUND" in answer.error:
+            return Description(Phase.ABSENT, "gone")
+        if not answer.ok or not answer.output.strip():
+            return Description(Phase.UNKNOWN, answer.error or "gcloud printed nothing")
+        return dict(json.loads(answer.output))
+
+    def _owns(self, node: dict[str, Any]) -> bool:
+        return node.get("labels", {}).get(_LABEL) == self.launch_id

@@ -1,0 +1,179 @@
+"""Following a TPU job to its end, replacing its slice when that is lost, and then deleting it.
+
+The workers restart their own processes. Only a new slice needs the watcher.
+"""
+
+import itertools
+import logging
+import shlex
+import time
+from collections.abc import Iterator
+
+from bilm_jax.errors import BilmError, Exit, UnavailableError
+from bilm_jax.launch.command import verdict
+from bilm_jax.launch.slices import Description, Phase
+from bilm_jax.launch.tpu_record import Reports, TpuRecord
+from bilm_jax.training.signals import Signals
+
+POLL_S = 30.0
+# Patience is counted in polls, so that a laptop's sleep uses none of it up.
+ENDING_POLLS = 10  # for the workers to save and report, and for a deletion to be accepted
+BLIND_POLLS = 20  # while gcloud fails
+SILENT_POLLS = 40  # for every worker to send a heartbeat
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    """Use it in a `with` block. However that ends, the slice is then known to be gone, or the
+    user is told how to delete it."""
+
+    def __init__(self, job: TpuRecord, signals: Signals) -> None:
+        self._job, self._slice, self._signals = job, job.slice, signals
+        self._restarts, self._summary, self._released = 0, "", False
+
+    def __enter__(self) -> "Watcher":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._released:
+            return
+        run = shlex.quote(self._job.run)
+        log.info(f"Follow the job with `bilm attach {run}`, or end it with `bilm stop {run}`.")
+        if not self._slice.existing:
+            log.warning(
+                f"{self._slice.name} may still exist, and cost money. To delete it at once: "
+                f"{shlex.join(self._slice.delete_command())}"
+            )
+
+    def start(self, first: bool = False) -> bool:
+        """Tries until the slice has the job, the restarts are used up, or the user stops it."""
+        has_run = not first
+        while first or self._may_restart():
+            if first or self._slice.existing or self._delete():
+                log.info(f"Starting the job on {self._slice.name}")
+                if (answer := self._slice.start(self._job.script)).ok:
+                    return True
+                # A command that has worked before is worth repeating. A first failure is
+                # a mistake or a missing permission, unless the zone is full.
+                if not has_run and "capacity" not in answer.error.lower():
+                    raise BilmError(f"gcloud could not start the job: {answer.error}")
+                log.warning(f"gcloud could not start the job: {answer.error}")
+            first = False
+        return False
+
+    def follow(self) -> int:
+        """The job's exit code. It raises `UnavailableError` if it loses sight of the job."""
+        while (code := self._follow_slice()) is None:
+            if not self.start():
+                return self.cut_short()
+        return code
+
+    def stop(self) -> int:
+        """Asks the workers to save and stop, and waits for that."""
+        self._job.request_stop()
+        return self._await_ending()
+
+    def cut_short(self) -> int:
+        """The exit code of a job that did not come to its own end."""
+        if self._signals.interrupted:
+            return Exit.INTERRUPTED
+        return Exit.PREEMPTED if self._signals.preempted else Exit.FAILED
+
+    def release(self) -> bool:
+        """Ends what is left of the job, and deletes the slice unless it is the user's own."""
+        try:
+            self._job.request_stop()
+        except UnavailableError as error:
+            log.warning(error)
+            self._released = not self._slice.existing and self._delete()
+        else:
+            self._released = self._slice.existing or self._delete()
+        return self._released
+
+    def _follow_slice(self) -> int | None:
+        """The job's exit code, or None if it must be started again."""
+        heard, before, silent_polls = set[str](), dict[str, int](), 0
+        for seen, reports in self._polls():
+            if reports.ending:
+                return self._await_ending()
+            if self._signals.interrupted or self._signals.preempted:
+                return self.stop()
+            if seen.phase in (Phase.ABSENT, Phase.FOREIGN, Phase.LOST):
+                return self._after_loss(seen)
+            heard |= {host for host, beat in reports.heartbeats.items() if beat != before.get(host)}
+            before, silent_polls = reports.heartbeats, silent_polls + 1
+            if seen.phase == Phase.QUEUED or 0 < seen.workers <= len(heard):
+                heard, silent_polls = set(), 0
+            if silent_polls > SILENT_POLLS:
+                break
+        if seen.phase == Phase.READY and not reports.heartbeats:
+            raise BilmError(
+                f"No worker of {self._slice.name} has written to {self._job.folder}. Its service "
+                "account must be able to write there, and its network to reach Cloud Storage."
+            )
+        log.warning(f"Not every worker of {self._slice.name} sends heartbeats any more.")
+        return None
+
+    def _after_loss(self, seen: Description) -> int | None:
+        # Only a spot slice disappears by itself. Any other was deleted on purpose.
+        replaceable = seen.phase == Phase.LOST or (seen.phase == Phase.ABSENT and self._slice.spot)
+        if replaceable and not self._slice.existing:
+            return None
+        log.error(f"{self._slice.name} is {seen.summary}. Launch the job again to resume the run.")
+        return Exit.FAILED
+
+    def _await_ending(self) -> int:
+        for seen, reports in itertools.islice(self._polls(), ENDING_POLLS):
+            running = seen.phase == Phase.READY and reports.heartbeats
+            if not running or len(reports.exit_codes) >= seen.workers:
+                break
+        if lines := dict.fromkeys(itertools.chain(*reports.last_lines.values())):
+            log.info("\n".join([f"The end of the logs in {self._job.folder}/logs:", *lines]))
+        code = verdict(reports.exit_codes.values())
+        if code not in (Exit.FAILED, Exit.PREEMPTED):
+            return code
+        # The workers that one failed worker stops also report that they were preempted.
+        from_elsewhere = reports.stop_requested and not self._signals.preempted
+        return Exit.INTERRUPTED if from_elsewhere else self.cut_short()
+
+    def _polls(self) -> Iterator[tuple[Description, Reports]]:
+        """Without end, but skipping each poll at which gcloud fails."""
+        blind_polls = 0
+        while True:
+            try:
+                # In this order, a slice that its workers have deleted is seen with their reports.
+                if (seen := self._slice.describe()).phase == Phase.UNKNOWN:
+                    raise UnavailableError(f"gcloud could not describe the slice: {seen.summary}")
+                reports = self._job.reports()
+            except UnavailableError as error:
+                if not blind_polls:
+                    log.warning(error)
+                if (blind_polls := blind_polls + 1) > BLIND_POLLS:
+                    raise UnavailableError(f"Lost sight of the job. {error}") from None
+            else:
+                if seen.summary != self._summary:
+                    log.info(f"{self._slice.name} is {seen.summary}.")
+                blind_polls, self._summary = 0, seen.summary
+                yield seen, reports
+            time.sleep(POLL_S)
+
+    def _may_restart(self) -> bool:
+        if self._restarts == self._job.max_restarts:
+            log.error(f"Giving up after {self._restarts} restarts. The same command resumes.")
+            return False
+        time.sleep(POLL_S)
+        if self._signals.interrupted or self._signals.preempted or next(self._polls())[1].ending:
+            return False
+        self._restarts += 1
+        log.warning(
+            f"Restarting from the last checkpoint ({self._restarts}/{self._job.max_restarts})."
+        )
+        return True
+
+    def _delete(self) -> bool:
+        for _ in range(ENDING_POLLS):
+            if self._slice.delete():
+                return True
+            time.sleep(POLL_S)
+        return False

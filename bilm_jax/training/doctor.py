@@ -1,0 +1,132 @@
+"""A short check that a cluster can hold a run: its hosts, devices, folder, network and storage."""
+
+import contextlib
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from bilm_jax.cluster import processes
+from bilm_jax.cluster.mesh import AXIS, COPIED
+from bilm_jax.cluster.watchdog import Watchdog
+from bilm_jax.errors import BilmError
+from bilm_jax.locations import exists, is_remote, read_file, replace_file
+from bilm_jax.storage.run import Run
+from bilm_jax.training.job import join_job, make_layout, open_start
+from bilm_jax.training.request import Request
+from bilm_jax.training.saving import Saver
+from bilm_jax.training.state import StateLayout
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    devices: int
+    device_kind: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    hosts: list[Host]
+    """In the order of `jax.process_index()`."""
+    all_reduce_bytes: int
+    all_reduce_s: float
+    checkpoint_bytes: int
+    save_pause_s: float
+    """The part of a save for which training waits."""
+    save_s: float
+    restore_s: float
+
+
+def examine(request: Request) -> Checkup:
+    """Works in a scratch folder inside the run's, and leaves the run itself as it is."""
+    watchdog = join_job(request)
+    with watchdog.expect("checking the cluster"):
+        request, _ = open_start(request)
+        layout = make_layout(request)
+        own = [socket.gethostname(), jax.local_device_count(), jax.local_devices()[0].device_kind]
+        hosts = [Host(*host) for host in processes.gather(own)]
+        parameters = sum(x.size for x in jax.tree.leaves(layout.abstract.model))
+        all_reduce_s = _time_all_reduce(layout.table.mesh, parameters)
+        with _scratch_run(request.run) as scratch:
+            _check_sharing(scratch, hosts, watchdog.timeout_s)
+            storage = _time_checkpoint(scratch, layout, watchdog)
+    return Checkup(hosts, 4 * parameters, all_reduce_s, *storage)
+
+
+@contextlib.contextmanager
+def _scratch_run(run: Run) -> Iterator[Run]:
+    scratch = Run(run.path / "launch" / f"doctor-{processes.gather(uuid.uuid4().hex[:8])[0]}")
+    try:
+        yield scratch
+    finally:
+        if processes.is_leader() and exists(scratch.path):
+            scratch.path.rmtree()
+
+
+def _check_sharing(scratch: Run, hosts: list[Host], patience_s: float) -> None:
+    """Every process writes a file, and reads back those of all the others."""
+
+    def write() -> None:
+        try:
+            if not is_remote(scratch.path):
+                scratch.path.mkdir(parents=True, exist_ok=True)
+            replace_file(scratch.path / str(jax.process_index()), socket.gethostname().encode())
+        except OSError as error:
+            raise BilmError(f"The run's folder cannot be written: {error}") from None
+
+    def read() -> None:
+        deadline = time.monotonic() + patience_s  # a network file system may show a file late
+        for index, host in enumerate(hosts):
+            path = scratch.path / str(index)
+            while not (exists(path) and read_file(path) == host.name.encode()):
+                if time.monotonic() > deadline:
+                    raise BilmError(
+                        f"What {host.name} wrote to {path} cannot be read on "
+                        f"{socket.gethostname()}. All hosts must share --out: use a network "
+                        "file system or gs://."
+                    )
+                time.sleep(0.5)
+
+    processes.together(write)
+    processes.together(read)
+
+
+def _time_all_reduce(mesh: Mesh, size: int) -> float:
+    """Of `size` float32 values on each device, as in a step's sum of the dense gradients."""
+    values = jax.jit(partial(jnp.ones, size), out_shardings=NamedSharding(mesh, COPIED))()
+    summed = jax.shard_map(
+        partial(jax.lax.psum, axis_name=AXIS),
+        mesh=mesh,
+        in_specs=COPIED,
+        out_specs=COPIED,
+        check_vma=False,  # or JAX, knowing the copies to be equal, would multiply instead
+    )
+    all_reduce = jax.jit(summed)
+    total = float(all_reduce(values).addressable_data(0)[-1])
+    if total != mesh.size:
+        raise BilmError(f"An all-reduce of ones over {mesh.size} devices gave {total}.")
+    return min(_seconds(lambda: all_reduce(values).block_until_ready()) for _ in range(5))
+
+
+def _time_checkpoint(
+    scratch: Run, layout: StateLayout, watchdog: Watchdog
+) -> tuple[int, float, float, float]:
+    saver, state = Saver(scratch, layout, watchdog), jax.block_until_ready(layout.fresh())
+    size = sum(shape.size * shape.dtype.itemsize for shape in layout.stored_shapes().values())
+    pause_s = _seconds(partial(saver.save, state, 0, {}, {}))
+    save_s = pause_s + _seconds(saver.wait)
+    del state
+    return size, pause_s, save_s, _seconds(saver.restore)
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began

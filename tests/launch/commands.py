@@ -1,0 +1,18 @@
+"""A `train` command whose every character must reach the job as it was typed."""
+
+from bilm_jax.cli.main import make_parser
+from bilm_jax.config.loading import load_config
+from tests import tiny
+
+NASTY = """a b 'c' "d" $HOME $(id) `id` \\ ; é"""
+DATA, RUN = f"gs://bucket/{NASTY}", "gs://bucket/it's $a run"
+SETTINGS = "seed=7", "train.global_batch=32"
+TRAIN = ["--", *tiny.train_arguments(DATA, RUN, *SETTINGS)]
+TPU = ["launch", "tpu", "--name", "slice", "--zone", "z", "--accelerator", "v5litepod-16"]
+PODS = ["launch", "kubernetes", "--name", "elmo", "--image", "i"]
+
+
+def assert_arrived(arguments):
+    parsed = make_parser().parse_args(arguments)
+    assert (parsed.data, parsed.out) == (DATA, RUN)
+    assert load_config(parsed.config, parsed.set) == load_config(str(tiny.CONFIG), SETTINGS)
