@@ -14,7 +14,7 @@ from tests.namespaces import HUB_ADDRESS, Network
 from tests.storage import bucket as emulator
 
 pytestmark = pytest.mark.drill
-HOSTS = "a", "b", "c"
+HOSTS = "host1", "host2", "host3"
 RUN, PORT = "gs://bucket/run", 9023
 SETTINGS = *jobs.ENDLESS, "train.global_batch=12", "eval.every_steps=40"
 
