@@ -141,7 +141,8 @@ class Checkpoints:
                 if tensorstore_status(cause) in _DAMAGE_STATUSES or "Error decoding" in str(cause):
                     problem = f"{self.path(step)} cannot be read ({first_line(cause)})."
                     raise DamagedError(problem) from None
-                if isinstance(cause, FileNotFoundError | NotADirectoryError):
+                no_arrays = isinstance(error, KeyError) and error.__cause__ is None
+                if no_arrays or isinstance(cause, FileNotFoundError | NotADirectoryError):
                     # The metadata was there a moment ago, so Orbax has hidden another error.
                     raise OSError(first_line(cause)) from None
             raise

@@ -88,9 +88,11 @@ def test_kills_renumbering_a_flaky_bucket_and_damage_change_no_bit(
                 files = bucket.names(f"run/checkpoints/{damaged}/arrays/")
                 largest = max(files, key=lambda name: len(bucket.read(name)))
                 bucket.write(largest, bucket.read(largest)[:-100])
-            saved, processes = max(bucket.steps("run"), default=0), pod.start(train)
-            if kill % 5 == 4:  # while it starts or restores
-                time.sleep(chance.uniform(8, 20))
+            saved, started = max(bucket.steps("run"), default=0), pod.count("Mesh:")
+            processes = pod.start(train)
+            if kill % 5 == 4:  # while it restores
+                wait_for(lambda started=started: pod.count("Mesh:") > started, processes)
+                time.sleep(chance.uniform(0, 2))
             else:
                 wait_for(lambda saved=saved: max(bucket.steps("run"), default=0) > saved, processes)
                 began = time.monotonic()
