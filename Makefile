@@ -3,13 +3,21 @@ PYTHON37 ?= python3.7
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint requirements.txt
 
-.PHONY: demo test lint drills peers requirements
+.PHONY: demo test test-processes lint docs drills peers requirements
 
 demo: .venv/demo.done
 	$(BIN)/bilm demo
 
 test: .venv/dev.done
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# Jobs of several processes, their failures, the launchers and the tutorial.
+test-processes: .venv/dev.done
+	$(BIN)/pytest -m processes --numprocesses 2 --dist worksteal $(ARGS)
+
+# Writes the reference pages anew, from the docstrings.
+docs: .venv/dev.done
+	$(BIN)/python -m docs.generate
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from benchmarks.material import Material
 from benchmarks.results import Row, add_material_arguments, collect
 from benchmarks.turns import Worker, module, steps_per_second
 from bilm_jax.config.loading import load_config
-from bilm_jax.storage.run import Run, perplexities
+from bilm_jax.runs.run import Run, perplexities
 
 STAGES = ["step", "loop", "pytorch", "plain_jax", "model"]
 _LOGGED = 50

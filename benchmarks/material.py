@@ -8,11 +8,11 @@ import numpy as np
 
 from bilm_jax.config.bilm_tf import to_options
 from bilm_jax.config.schema import Config
-from bilm_jax.corpus.prepare import VocabularyRule, prepare
+from bilm_jax.corpus.building import VocabularyRule, build_corpus
 from bilm_jax.corpus.ranking import WordList
 from bilm_jax.corpus.store import RARE_WORDS_FILE
-from bilm_jax.storage.hdf5 import write_hdf5
-from bilm_jax.storage.stored_model import StoredModel, dense_shapes
+from bilm_jax.formats.hdf5 import write_hdf5
+from bilm_jax.formats.stored_model import StoredModel, dense_shapes
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import find_sources, read_all
 from bilm_jax.text.tokenizers import Tokenizer
@@ -34,7 +34,7 @@ class Material:
                 filled = real + [f"made-up-{i}" for i in range(words - len(real))]
                 rule = VocabularyRule(WordList("vocabulary", filled[:words], by_user=False))
             text, heldout = (find_sources([x], ReadOptions()) for x in (self.train, self.heldout))
-            prepare(text, heldout, path, Tokenizer(), rule)
+            build_corpus(text, heldout, path, Tokenizer(), rule)
         return path
 
     def plain_text(self, part: str, lines: int) -> Path:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import Rows
+from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.store import open_corpus
 
 SHARDS, SEEK_TO = 100, 900_000
@@ -59,12 +59,12 @@ def measure_batches(path: Path) -> dict[str, float]:
     negatives and the transfer to the device."""
     import jax
 
-    from bilm_jax.cluster.mesh import make_mesh
+    from bilm_jax.parallel.mesh import make_mesh
     from bilm_jax.training.batches import Batches
 
     mesh, config, began = make_mesh(jax.devices()[:1]), load_config("elmo"), time.perf_counter()
     corpus = open_corpus(path)
-    batches = Batches(corpus, rows := Rows(corpus.train, config.train, 0), config, mesh)
+    batches = Batches(corpus, rows := RowReader(corpus.train, config.train, 0), config, mesh)
     batches.at(SEEK_TO)
     seek_s, epoch = time.perf_counter() - began, rows.steps_per_epoch
     began = time.perf_counter()

@@ -1,6 +1,7 @@
 """The errors that users see, and the exit codes that launchers act on."""
 
 import errno
+import math
 import re
 import traceback
 from enum import IntEnum
@@ -36,6 +37,17 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
         raise BilmError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")
 
 
+def require_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise BilmError(f"{name} is {value!r}, but must be a number above 0.")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    xla_status = getattr(error, "error_code_string", None)  # JaxRuntimeError has one
+    return isinstance(error, MemoryError) or xla_status == "RESOURCE_EXHAUSTED"
+
+
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MISTAKES = (
     errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT,
@@ -51,9 +63,8 @@ def explain(error: Exception) -> tuple[str, Exit]:
         return f"The disk is full: {error}. Free some space and run again.", Exit.BAD_INPUT
     if isinstance(error, OSError) and error.errno in _MISTAKES and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path.", Exit.BAD_INPUT
-    cause = str(error).partition("\n")[0]
-    from_xla = isinstance(error, RuntimeError)
-    if isinstance(error, MemoryError) or (from_xla and "RESOURCE_EXHAUSTED" in cause):
+    if is_out_of_memory(error):
+        cause = str(error).partition("\n")[0]
         return f"Out of memory: {cause} `bilm plan` shows what a config needs.", Exit.BAD_INPUT
     message = "".join(traceback.format_exception(error))
     if re.search(r"Gloo|NCCL|CoordinationService", str(error)):

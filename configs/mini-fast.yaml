@@ -1,4 +1,4 @@
-# `mini` with the fast recipe. docs/recipes.md has its results.
+# `mini` with the fast recipe. docs/results.md has its results.
 base: mini
 softmax: {initial_bias: unigram}
 optimizer:

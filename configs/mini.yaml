@@ -1,5 +1,5 @@
 # The paper's recipe at a size for a laptop and a vocabulary of tens of thousands of words.
-# docs/performance.md has its results.
+# docs/results.md has its results.
 base: elmo
 model:
   encoder:

@@ -1,21 +1,50 @@
 import contextlib
+import gc
 import json
 import os
 import tempfile
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 
 import psutil
 import pytest
+from jaxtyping import install_import_hook
 
-from bilm_jax import retries
+from bilm_jax.io import retries
+from tests import bucket as emulator
 from tests import reference, tiny
 from tests.file_server import FileServer
-from tests.storage import bucket as emulator
 
 # Before JAX is imported: look for no accelerator or cloud, and have devices to shard over.
 os.environ.update(
     JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
 )
+# The models are tiny, so nearly all the time would go into compiling. The cache outlives the run.
+_QUICK_COMPILES = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it no longer has
+    _QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.update(
+    XLA_FLAGS=" ".join(_QUICK_COMPILES),
+    JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache/compiled"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+)
+# Every call in these packages is checked against its annotations, shapes included.
+_CHECKED = (
+    "ops",
+    "optim",
+    "model",
+    "parallel",
+    "training.step",
+    "training.objective",
+    "training.update",
+)
+install_import_hook([f"bilm_jax.{name}" for name in _CHECKED], "beartype.beartype")
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and little garbage
 if "BILM_TEST_CACHE" not in os.environ:  # pytest-xdist's workers inherit it
     _cache = tempfile.TemporaryDirectory(prefix="bilm-tests-")
     os.environ["BILM_TEST_CACHE"] = _cache.name
@@ -64,19 +93,19 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, corpus):
     """A finished run of 20 steps, on four devices. Tests must not change it."""
-    from bilm_jax.training.train import train
+    from bilm_jax import train
 
     run = tmp_path_factory.mktemp("trained") / "run"
-    assert train(str(tiny.CONFIG), corpus, run).exit == 0
+    assert train(str(tiny.CONFIG), corpus, run).state == "finished"
     return run
 
 
 @pytest.fixture(scope="session")
 def reference_export(tmp_path_factory):
-    from bilm_jax.inference.export import export
+    from bilm_jax.inference.export import write_export
 
     out = tmp_path_factory.mktemp("reference") / "export"
-    export(reference.trained_model(), out, "native")
+    write_export(reference.trained_model(), out, "native")
     return out
 
 

@@ -23,14 +23,14 @@ def group(recording, prefix):
 
 
 def as_ours(theirs):
-    from bilm_jax.storage.bilm_tf_names import from_bilm_tf
+    from bilm_jax.formats.bilm_tf_names import from_bilm_tf
 
     softmax = {"softmax.table": theirs["softmax/W"], "softmax.bias": theirs["softmax/b"]}
     return from_bilm_tf(theirs, config().model, "reference"), softmax
 
 
 def trained_model():
-    from bilm_jax.storage.stored_model import StoredModel
+    from bilm_jax.formats.stored_model import StoredModel
     from bilm_jax.text.vocabulary import Vocabulary
 
     dense, softmax = as_ours(group(np.load(FOLDER / "train_sampled_softmax.npz"), "after/weights/"))

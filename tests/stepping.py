@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from bilm_jax.cluster.mesh import from_local, make_mesh
-from bilm_jax.cluster.table import TableLayout
-from bilm_jax.model.compute import Compute
+from bilm_jax.ops.compute import Compute
+from bilm_jax.parallel.mesh import from_local, make_mesh
+from bilm_jax.parallel.table import TableLayout
 from bilm_jax.training.batches import to_devices
 from bilm_jax.training.state import StateLayout
 from bilm_jax.training.step import make_step

@@ -13,17 +13,22 @@ import bilm_jax
 from bilm_jax.cli.main import make_parser
 from bilm_jax.config.keys import settings_of
 from bilm_jax.config.schema import Config
+from docs import generate
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
+PACKAGE = TOP / "bilm_jax"
 LAYERS = [
-    *("config", "text", "corpus", "model", "cluster", "storage", "torch"),
-    *("inference", "training", "launch", "downstream", "cli"),
+    *("version", "errors", "io", "config", "text", "corpus", "ops", "optim", "model", "parallel"),
+    *("runtime", "formats", "runs", "torch", "inference", "training", "launch", "tasks"),
+    *("analysis", "cli"),
 ]
 
 
 def test_the_public_names():
-    assert bilm_jax.__all__ == ["BilmError", "Elmo", "Model", "ScalarMix", "batch_to_ids", "load"]
+    released = {"BilmError", "Elmo", "Model", "ScalarMix", "batch_to_ids", "load"}
+    training = {"Config", "load_config", "prepare", "train", "export", "finetune", "load_task"}
+    assert set(bilm_jax.__all__) == released | training
     assert all(callable(getattr(bilm_jax, name)) for name in bilm_jax.__all__)
 
 
@@ -33,19 +38,45 @@ def test_help_starts_without_jax():
     assert "prepare" in result.stdout and " jax\n" not in result.stderr
 
 
+def imported_layers(source):
+    """A name from the package's own `__init__` counts as a layer that does not exist."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            names |= {f"{alias.name}.__init__" for alias in node.names}
+    return {name.split(".")[1] for name in names if name.startswith("bilm_jax.")}
+
+
+def test_every_part_of_the_package_is_a_layer():
+    parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*LAYERS, "__init__", "__main__"}
+
+
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_a_folder_imports_only_from_those_before_it(layer):
-    for path in (TOP / "bilm_jax" / layer).glob("*.py"):
-        imports = (
-            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-        )
-        used = {n.module.split(".")[1] for n in imports if n.module.startswith("bilm_jax.")}
-        assert not used & set(LAYERS[LAYERS.index(layer) + 1 :]), path
+    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
+    assert files
+    for path in files:
+        assert imported_layers(path.read_text()) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
 
 
-def test_every_setting_is_documented():
-    documented = re.findall(r"^\| `([\w.]+)` \|", (TOP / "docs/configuration.md").read_text(), re.M)
-    assert settings_of(Config()).keys() <= set(documented)
+def test_the_layering_check_sees_every_form_of_import():
+    source = "import bilm_jax.cli.main, bilm_jax\ndef f():\n from bilm_jax import launch, train"
+    assert imported_layers(source) == {"cli", "__init__", "launch", "train"}
+
+
+@pytest.mark.parametrize("name", generate.PAGES)
+def test_the_reference_pages_are_up_to_date(name):
+    assert (TOP / "docs" / name).read_text() == generate.PAGES[name](), "run `make docs`"
+
+
+def test_every_setting_and_public_name_is_documented():
+    documented = re.findall(r"^\| `([\w.]+)` \|.*\w", generate.settings_page(), re.M)
+    assert settings_of(Config()).keys() == set(documented)
+    assert set(bilm_jax.__all__) <= set(re.findall(r"^### (\w+)", generate.api_page(), re.M))
 
 
 def test_every_documented_command_parses():
@@ -58,7 +89,8 @@ def test_every_documented_command_parses():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_page_and_a_heading(page):
-    for name, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+    for name, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+        target = (page.parent / (name or page.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", target, re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert anchor in ["", *anchors]

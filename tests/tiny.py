@@ -15,14 +15,14 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):
-    from bilm_jax.corpus.prepare import VocabularyRule, prepare
+    from bilm_jax.corpus.building import VocabularyRule, build_corpus
     from bilm_jax.text.reader import ReadOptions
     from bilm_jax.text.sources import find_sources
     from bilm_jax.text.tokenizers import Tokenizer
 
     sources = [find_sources([x], ReadOptions()) for x in (text, FIXTURES / "reference/heldout.txt")]
     rule = VocabularyRule(**(rule or {"max_size": 101}))  # a size that no device count divides
-    prepare(*sources, folder / "corpus", Tokenizer(), rule)
+    build_corpus(*sources, folder / "corpus", Tokenizer(), rule)
     return folder / "corpus"
 
 
@@ -35,9 +35,7 @@ def spawn(
     arguments, log, devices=1, environment=(), prefix=("-m", "bilm_jax"), within=(), **options
 ):
     """The command as a real process, with its output in the file `log`."""
-    # These processes live for seconds, nearly all of which optimising machine code would take.
-    quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAX_NUM_CPU_DEVICES": str(devices)}
-    environment = os.environ | quick | dict(environment)
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | dict(environment)
     with open(log, "ab") as file:
         command = [*within, sys.executable, *prefix, *map(str, arguments)]
         return subprocess.Popen(command, env=environment, stdout=file, stderr=file, **options)

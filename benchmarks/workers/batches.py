@@ -8,14 +8,14 @@ import numpy as np
 
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
-from bilm_jax.corpus.rows import Rows
+from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.store import Corpus
 
 
 def plain_batches(corpus: Corpus, config: Config) -> Iterator[tuple[np.ndarray, ...]]:
     """Character ids, targets, negatives, and the log expected counts of the last two.
     The first axis of each is the direction."""
-    rows, words = Rows(corpus.train, config.train, 0), len(corpus.vocabulary)
+    rows, words = RowReader(corpus.train, config.train, 0), len(corpus.vocabulary)
 
     def batch(step: int) -> tuple[np.ndarray, ...]:
         inputs, types = rows.read(step, range(config.train.global_batch))

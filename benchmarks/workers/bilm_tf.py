@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,20 @@ def train(options_path: str, vocabulary: str, text: str, scratch: str) -> None:
         options = json.load(file)
     data = Announcing(text, UnicodeCharsVocabulary(vocabulary, 50), shuffle_on_load=True)
     their_loop(options, data, 1, scratch, scratch)
+
+
+def losses(*arguments: str) -> None:
+    """`train`, with the time and the loss of every step. bilm-tf prints only one in a hundred."""
+    run = tf.Session.run
+
+    def printing(session: tf.Session, fetches: Any, *rest: Any, **options: Any) -> Any:
+        results = run(session, fetches, *rest, **options)
+        if isinstance(fetches, list):  # a step, whose third result is the exponential of its loss
+            print("loss", time.monotonic(), np.log(results[2]))
+        return results
+
+    tf.Session.run = printing
+    train(*arguments)
 
 
 def embed(model: str, text: str, batch: str) -> None:

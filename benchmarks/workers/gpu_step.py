@@ -14,35 +14,39 @@ import numpy as np
 import optax
 
 from benchmarks import kernels
-from bilm_jax.cluster import runtime
-from bilm_jax.cluster.mesh import compute_for, from_local, make_mesh
-from bilm_jax.cluster.table import TableLayout
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import Rows
+from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.store import open_corpus
+from bilm_jax.ops.compute import compute_for
+from bilm_jax.parallel.mesh import from_local, make_mesh
+from bilm_jax.parallel.table import TableLayout
+from bilm_jax.runtime import devices
 from bilm_jax.training.batches import Batches
-from bilm_jax.training.loop import Requests
+from bilm_jax.training.policy import Flags
+from bilm_jax.training.settings import settle
 from bilm_jax.training.state import StateLayout
 from bilm_jax.training.step import make_step
 
 TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02, "update": 0.05}
 _TIMED, _TRACED = 20, 5
 
-runtime.tune_gpus("bfloat16")
-runtime.use_compilation_cache()  # the later stages start from it
+devices.use_compilation_cache()  # the later stages start from it
+with devices.xla_flags("bfloat16"):
+    jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags by its first compilation
 config, corpus = load_config(sys.argv[1], sys.argv[3:]), open_corpus(sys.argv[2])
 device, mesh = jax.devices()[0], make_mesh(jax.devices()[:1])
+config = settle(config, RowReader(corpus.train, config.train, 0).steps_per_epoch)
 layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
-source = Batches(corpus, Rows(corpus.train, config.train, 0), config, mesh)
+source = Batches(corpus, RowReader(corpus.train, config.train, 0), config, mesh)
 batches = [source.at(step) for step in range(_TIMED)]
 requests, default = (
-    from_local(mesh, np.array([Requests()], np.int32)),
+    from_local(mesh, np.array([Flags()], np.int32)),
     compute_for(device, "bfloat16"),
 )
 FORMS = {
     "float32": compute_for(device, "float32"),
     "bfloat16": default,
-    "bfloat16, looped": replace(default, unroll=False),
+    "bfloat16, looped": replace(default, lstm="scan"),
 }
 
 

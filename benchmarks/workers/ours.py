@@ -7,21 +7,21 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import bilm_jax
 from bilm_jax.corpus.sentences import Sentences
-from bilm_jax.inference.model import Engine, Model
-from bilm_jax.inference.scoring import total_losses
-from bilm_jax.storage.models import open_model
+from bilm_jax.inference.scoring import target_ids
+from bilm_jax.runs.opening import open_model
 from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.vocabulary import Vocabulary
 
 
 def embed(path: str, text: str, batch: str) -> None:
     """`bilm embed` makes its own batches, so any `batch` but 1 means the whole text at once."""
-    engine, sentences = Engine(open_model(path)), _read(text)
+    model, sentences = bilm_jax.load(path), _read(text)
     while True:
-        engine.network._words._vectors.clear()  # every pass sees new text
+        model.reader._words._vectors.clear()  # every pass sees new text
         for part in [[s] for s in sentences] if batch == "1" else [sentences]:
-            Model(engine).embed(part)
+            model.embed(part)
         print("step", flush=True)
 
 
@@ -31,16 +31,9 @@ def evaluate(path: str, text: str, words: str) -> None:
     table = np.random.default_rng(0).random((size, model.config.lstm.dim), np.float32) / 10
     arrays = {"softmax.table": table, "softmax.bias": np.zeros(size, np.float32)}
     vocabulary = Vocabulary([*MARKERS, *map(str, range(size - 3))])
-    engine = Engine(replace(model, read_softmax=lambda: (vocabulary, arrays)))
-    ids, head = engine.target_ids(sentences.spellings), engine.softmax[1]
-    total_losses(
-        engine.network,
-        head,
-        sentences,
-        ids,
-        "carried",
-        progress=lambda n: print("step", flush=True),
-    )
+    _, scorer = bilm_jax.Model(replace(model, read_softmax=lambda: (vocabulary, arrays)))._scoring
+    ids = target_ids(vocabulary, sentences)
+    scorer.total_losses(sentences, ids, "carried", progress=lambda n: print("step", flush=True))
 
 
 def multiply() -> None:

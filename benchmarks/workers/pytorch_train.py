@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.workers.batches import plain_batches
 from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.storage.stored_model import dense_shapes
+from bilm_jax.formats.stored_model import dense_shapes
 from bilm_jax.torch.bilm import BiLM
 
 config, corpus = load_config(sys.argv[1]), open_corpus(sys.argv[2])

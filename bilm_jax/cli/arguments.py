@@ -2,25 +2,27 @@
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import bilm_jax
+from bilm_jax.runtime.devices import use_compilation_cache
 from bilm_jax.text.reader import ReadOptions
 
 if TYPE_CHECKING:
-    from bilm_jax.storage.stored_model import StoredModel
+    from bilm_jax.inference.model import Model
     from bilm_jax.text.sources import Source
+
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 TEXT_HELP = "a file, folder, glob, - for standard input, tfds:NAME[/SPLIT] or benchmark:lm1b"
 
 
 def add_command(
-    commands: Any, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
+    commands: "Commands", name: str, run: Callable[[argparse.Namespace], int | None], summary: str
 ) -> argparse.ArgumentParser:
     # With abbreviations, a new flag could break a script that abbreviates an old one.
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     return parser
 
@@ -80,12 +82,9 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: the latest)")
 
 
-def stored_model(arguments: argparse.Namespace) -> "StoredModel":
-    from bilm_jax.cluster.runtime import use_compilation_cache
-    from bilm_jax.storage.models import open_model
-
+def load_model(arguments: argparse.Namespace) -> "Model":
     use_compilation_cache()
-    return open_model(arguments.model, arguments.step)
+    return bilm_jax.load(arguments.model, arguments.step)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -97,11 +96,16 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def options(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Returns the flags of these names, as keyword arguments. One left out keeps its default."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def show(arguments: argparse.Namespace, result: dict[str, Any], text: str) -> None:
+def show(arguments: argparse.Namespace, result: Mapping[str, object], text: str) -> None:
     """JSON has no infinity, so a figure that is not finite becomes null."""
     plain = json.loads(json.dumps(result), parse_constant=lambda name: None)
     print(json.dumps(plain) if arguments.json else text)

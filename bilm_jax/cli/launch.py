@@ -1,15 +1,19 @@
 """`bilm launch`, `attach`, `stop`, `status` and `plan`."""
 
 import argparse
-from dataclasses import fields
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
 
 from bilm_jax.cli import arguments as shared
 from bilm_jax.cli.train import add_train_arguments
 from bilm_jax.errors import BilmError, Exit
 
+if TYPE_CHECKING:
+    from bilm_jax.launch.plan import Plan
 
-def add_commands(commands: Any) -> None:
+
+def add_commands(commands: "shared.Commands") -> None:
     launch = commands.add_parser("launch", help="run `train` on many processes or hosts")
     places = launch.add_subparsers(required=True, dest="place")
 
@@ -81,7 +85,7 @@ def add_commands(commands: Any) -> None:
     shared.add_json(parser)
 
 
-def _add_place(places: Any, name: str, summary: str) -> Any:
+def _add_place(places: "shared.Commands", name: str, summary: str) -> Callable[..., object]:
     add = shared.add_command(places, name, _launch, summary).add_argument
     most = 10 if name == "local" else 50  # elsewhere, preemptions and time limits count too
     add("--max-restarts", type=shared.natural, default=most, metavar="N", help=f"default: {most}")
@@ -144,9 +148,9 @@ def _stop(arguments: argparse.Namespace) -> int:
 
 
 def _status(arguments: argparse.Namespace) -> None:
-    from bilm_jax.launch.status import run_status
+    from bilm_jax.runs.status import run_status
 
-    status = run_status(arguments.folder)
+    status = run_status(arguments.folder)._asdict()
     lines = {
         "state": "State: {state}",
         "steps": "Step: {step:,} of {steps:,}",
@@ -154,7 +158,7 @@ def _status(arguments: argparse.Namespace) -> None:
         "loss": "Loss: {loss:.3f}",
         "heldout_perplexity": "Held-out perplexity: {heldout_perplexity:.1f}",
         "last_checkpoint": "Last checkpoint: step {last_checkpoint:,}",
-        "host": "Last sign of life: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
+        "host": "Last heartbeat: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
     }
     known = [line.format(**status) for key, line in lines.items() if status[key] is not None]
     shared.show(arguments, status, "\n".join(known))
@@ -171,19 +175,19 @@ def _plan(arguments: argparse.Namespace) -> None:
     from bilm_jax.launch.plan import plan  # only now, since the target sets up JAX
 
     result = plan(config, target, corpus)
-    shared.show(arguments, result, _describe(result))
+    shared.show(arguments, asdict(result), _describe(result))
 
 
-def _describe(plan: dict[str, Any]) -> str:
-    source = "from the compiler" if plan["memory_source"] == "compiler" else "an estimate"
+def _describe(plan: "Plan") -> str:
+    source = "from the compiler" if plan.memory_source == "compiler" else "an estimate"
     return (
-        f"{plan['target']}: {plan['chips']} chips, with {plan['rows_per_chip']} rows each and "
-        f"{plan['vocabulary']:,} words among them\n"
-        f"Memory per chip: {plan['memory_per_chip'] / 1e9:.2f} GB of "
-        f"{plan['memory_limit'] / 1e9:.1f} GB ({source}). "
-        + ("It fits.\n" if plan["fits"] else f"It does not fit. {plan['advice']}\n")
-        + f"Each step: {plan['flops_per_step'] / 1e9:,.1f} GFLOP in all, and "
-        f"{plan['bytes_sent_per_chip'] / 1e6:,.1f} MB sent by each chip\n"
-        f"Estimate, not a measurement: {plan['estimated_tokens_per_s']:,.0f} tokens/s, so "
-        f"{plan['estimated_hours']:,.1f} hours for {plan['steps']:,} steps"
+        f"{plan.target}: {plan.chips} chips, with {plan.rows_per_chip} rows each and "
+        f"{plan.vocabulary:,} words among them\n"
+        f"Memory per chip: {plan.memory_per_chip / 1e9:.2f} GB of "
+        f"{plan.memory_limit / 1e9:.1f} GB ({source}). "
+        + ("It fits.\n" if plan.fits else f"It does not fit. {plan.advice}\n")
+        + f"Each step: {plan.flops_per_step / 1e9:,.1f} GFLOP in all, and "
+        f"{plan.bytes_sent_per_chip / 1e6:,.1f} MB sent by each chip\n"
+        f"Estimate, not a measurement: {plan.estimated_tokens_per_s:,.0f} tokens/s, so "
+        f"{plan.estimated_hours:,.1f} hours for {plan.steps:,} steps"
     )

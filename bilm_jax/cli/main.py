@@ -7,13 +7,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
 
 from tqdm import tqdm
 
-from bilm_jax import __version__
 from bilm_jax.cli import demo, launch, prepare, study, tasks, train, use
 from bilm_jax.errors import BilmError, Exit, explain
+from bilm_jax.version import __version__
 
 log = logging.getLogger("bilm_jax")
 
@@ -46,8 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
     code = _run(arguments)
-    if joined := sys.modules.get("bilm_jax.cluster.processes"):
-        joined.leave(code)
+    if "BILM_COORDINATOR" in os.environ:
+        from bilm_jax.runtime.processes import leave
+
+        leave(code)
     return code
 
 
@@ -73,7 +74,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _quieten_orbax() -> None:
     """When a checkpoint fails, Orbax adds a traceback for each of its arrays to our one message."""
 
-    def report(problem: Any) -> None:
+    def report(problem: "sys.UnraisableHookArgs") -> None:
         if str(problem.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(problem)
 

@@ -1,14 +1,14 @@
 """`bilm prepare`."""
 
 import argparse
-from dataclasses import fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict
 
+import bilm_jax
 from bilm_jax.cli import arguments as shared
-from bilm_jax.text.reader import ReadOptions
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "prepare", _run, "turn text into a corpus to train on")
     add = parser.add_argument
     add("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
@@ -28,15 +28,13 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from bilm_jax.corpus.request import PrepareRequest, prepare_request
-
-    given = {f.name: vars(arguments)[f.name] for f in fields(PrepareRequest) if f.name != "reading"}
-    reading = ReadOptions(arguments.encoding, arguments.text_field)
-    report = prepare_request(PrepareRequest(**given, reading=reading))
+    names = "heldout", "vocab", "max_vocab", "min_count", "tokenizer", "sentencepiece_model"
+    options = shared.options(arguments, *names, "split_sentences", "nfc", "encoding", "text_field")
+    report = asdict(bilm_jax.prepare(arguments.text, arguments.out, **options))
     shared.show(arguments, report, describe(report))
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Mapping[str, float]) -> str:
     return (
         "Training:   {sentences:,} sentences, {words:,} words, {types:,} types; "
         "{blank_lines:,} blank lines skipped\n"

@@ -2,14 +2,13 @@
 
 import argparse
 import logging
-from typing import Any
 
 from bilm_jax.cli import arguments as shared
 
 log = logging.getLogger(__name__)
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "report", _report, "draw runs' loss and perplexity")
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", default="report.html", metavar="FILE",
@@ -40,22 +39,24 @@ def add_commands(commands: Any) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from bilm_jax.downstream.report import write_report
+    from bilm_jax.analysis.report import write_report
 
     write_report(arguments.runs, arguments.out)
     print(f"Wrote {arguments.out}")
 
 
 def _probe(arguments: argparse.Namespace) -> None:
-    from bilm_jax.text.labelled import read_senses, read_tagged
+    from bilm_jax.analysis.probes import probe_senses, probe_tags
+    from bilm_jax.tasks.labelled import read_senses, read_tagged
 
     tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
-    read: Any = read_tagged if tags else read_senses
-    train, test = read(arguments.train, encoding), read(arguments.test, encoding)
-    from bilm_jax.downstream.probes import probe_senses, probe_tags
-
-    probe: Any = probe_tags if tags else probe_senses
-    result = probe(shared.stored_model(arguments), train, test, arguments.seed)
+    files = arguments.train, arguments.test
+    if tags:
+        tagged = [read_tagged(file, encoding) for file in files]
+        result = probe_tags(shared.load_model(arguments), tagged[0], tagged[1], arguments.seed)
+    else:
+        uses = [read_senses(file, encoding) for file in files]
+        result = probe_senses(shared.load_model(arguments), uses[0], uses[1], arguments.seed)
     lines = ["Layer  Accuracy  Untrained"]
     lines += [
         "{layer:5}  {accuracy:8.1%}  {untrained_accuracy:9.1%}".format(**layer)
@@ -68,15 +69,14 @@ def _probe(arguments: argparse.Namespace) -> None:
 
 def _analyze(arguments: argparse.Namespace) -> None:
     sources = shared.sources(arguments.text, arguments)
-    from bilm_jax.downstream import pages
-    from bilm_jax.downstream.analysis_page import analysis_page
-    from bilm_jax.downstream.contextuality import Sampling, analyze
-    from bilm_jax.inference.model import Engine
+    from bilm_jax.analysis import pages
+    from bilm_jax.analysis.analysis_page import analysis_page
+    from bilm_jax.analysis.contextuality import Sampling, analyze
 
     out = arguments.out or (arguments.word and "analysis.html")
     path = pages.check_target(out, ".html") if out else None
     sampling = Sampling(arguments.sentences, arguments.min_uses, arguments.seed)
-    analysis = analyze(Engine(shared.stored_model(arguments)), sources, sampling, arguments.word)
+    analysis = analyze(shared.load_model(arguments), sources, sampling, arguments.word)
     if path:
         pages.write(path, analysis_page(analysis, arguments.model))
         log.info(f"Wrote {out}")

@@ -1,15 +1,17 @@
 """`bilm finetune` and `bilm predict`."""
 
 import argparse
+import itertools
 import json
 import math
-from dataclasses import fields
-from typing import Any
+from dataclasses import asdict
 
+import bilm_jax
 from bilm_jax.cli import arguments as shared
+from bilm_jax.runtime.devices import use_compilation_cache
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "finetune", _finetune, "train a classifier or a tagger")
     add = parser.add_argument
     shared.add_model(parser, optional=True)
@@ -46,37 +48,34 @@ def _rate(text: str) -> float:
 
 
 def _finetune(arguments: argparse.Namespace) -> None:
-    from bilm_jax.cluster.runtime import use_compilation_cache
-
-    shared.encoding(arguments)
-    from bilm_jax.downstream.finetune import FinetuneRequest, finetune
-
     use_compilation_cache()
-    given = {field.name: vars(arguments)[field.name] for field in fields(FinetuneRequest)}
-    request = FinetuneRequest(**{name: x for name, x in given.items() if x is not None})
-    result = finetune(shared.stored_model(arguments) if arguments.model else None, request)
-    lines = [f"Wrote the model of epoch {result['epoch']} to {arguments.out}"]
-    for part, name in (("valid", "Validation"), ("test", "Test")):
-        if result[part]:
-            figures = (f"{key.replace('_f', ' F')} {x:.1%}" for key, x in result[part].items())
+    names = "task", "train", "out", "valid", "test", "step", "mode", "mix_output", "examples"
+    options = shared.options(
+        arguments, *names, "epochs", "batch", "learning_rate", "seed", "encoding"
+    )
+    result = bilm_jax.finetune(arguments.model, **options)
+    lines = [f"Wrote the model of epoch {result.epoch} to {arguments.out}"]
+    for scores, name in ((result.valid, "Validation"), (result.test, "Test")):
+        if scores:
+            figures = (f"{key.replace('_f', ' F')} {x:.1%}" for key, x in scores.items())
             lines.append(f"{name}: {', '.join(figures)}")
-    for mix, place in zip(result["mixes"], ("input", "output"), strict=False):
-        weights = ", ".join(f"{weight:.2f}" for weight in mix["weights"])
-        lines.append(f"Layer weights at the {place}: {weights}, times {mix['gamma']:.2f}")
-    shared.show(arguments, result, "\n".join(lines))
+    for mix, place in zip(result.mixes, ("input", "output"), strict=False):
+        weights = ", ".join(f"{weight:.2f}" for weight in mix.weights)
+        lines.append(f"Layer weights at the {place}: {weights}, times {mix.gamma:.2f}")
+    shared.show(arguments, asdict(result), "\n".join(lines))
 
 
 def _predict(arguments: argparse.Namespace) -> None:
     sources = shared.sources([arguments.text], arguments)
-    from bilm_jax.cluster.runtime import use_compilation_cache
-    from bilm_jax.downstream.task_model import TaskModel
+    from bilm_jax.tasks.task_model import Tagged
+    from bilm_jax.text.sources import read_all
 
     use_compilation_cache()
-    for record in TaskModel.load(arguments.task_model).predict(sources):
+    lines = itertools.chain.from_iterable(read_all(sources))
+    for result in bilm_jax.load_task(arguments.task_model).predict(lines):
         if arguments.json:
-            print(json.dumps(record))
-        elif "tags" in record:
-            pairs = zip(record["tokens"], record["tags"], strict=True)
-            print("".join(f"{token}\t{tag}\n" for token, tag in pairs))
+            print(json.dumps(result._asdict()))
+        elif isinstance(result, Tagged):
+            print("".join(f"{token}\t{tag}\n" for token, tag in zip(*result, strict=True)))
         else:
-            print(record["label"] or "")
+            print(result.label or "")

@@ -1,17 +1,21 @@
 """`bilm train` and `bilm doctor`."""
 
 import argparse
-import logging
 from dataclasses import asdict
-from typing import Any
 
+import bilm_jax
 from bilm_jax.cli import arguments as shared
 from bilm_jax.errors import Exit
 
-log = logging.getLogger(__name__)
+EXIT_CODES = {
+    "finished": Exit.DONE,
+    "diverged": Exit.DIVERGED,
+    "preempted": Exit.PREEMPTED,
+    "interrupted": Exit.INTERRUPTED,
+}
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "shared.Commands") -> None:
     add_train_arguments(shared.add_command(commands, "train", _train, "train a biLM, or resume"))
     parser = shared.add_command(commands, "doctor", _doctor, "check that a cluster can hold a run")
     add_train_arguments(parser)
@@ -26,13 +30,15 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    from bilm_jax.training.train import train
-
-    outcome = train(
-        arguments.config, arguments.data, arguments.out, arguments.set, arguments.init_from
+    result = bilm_jax.train(
+        arguments.config,
+        arguments.data,
+        arguments.out,
+        overrides=arguments.set,
+        init_from=arguments.init_from,
+        take_over_process=True,
     )
-    log.log(logging.ERROR if outcome.exit == Exit.DIVERGED else logging.INFO, outcome.message)
-    return outcome.exit
+    return EXIT_CODES[result.state]
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -41,7 +47,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
     found = doctor(
         arguments.config, arguments.data, arguments.out, arguments.set, arguments.init_from
     )
-    from bilm_jax.cluster.processes import is_leader
+    from bilm_jax.runtime.processes import is_leader
 
     lines = [
         *(

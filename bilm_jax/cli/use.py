@@ -2,15 +2,17 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
+import bilm_jax
 from bilm_jax.cli import arguments as shared
 
 if TYPE_CHECKING:
-    from bilm_jax.inference.model import Engine
+    from bilm_jax.inference.evaluation import Evaluation
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "eval", _eval, "measure full-softmax perplexity")
     shared.add_model(parser)
     parser.add_argument("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
@@ -53,45 +55,35 @@ def _numbers(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2") from None
 
 
-def _engine(arguments: argparse.Namespace) -> "Engine":
-    from bilm_jax.inference.model import Engine
-
-    return Engine(shared.stored_model(arguments))
-
-
 def _eval(arguments: argparse.Namespace) -> None:
-    sources = shared.sources(arguments.text, arguments)
-    from bilm_jax.inference.evaluation import evaluate, evaluate_benchmark
-
-    if len(arguments.text) == 1 and arguments.text[0].startswith("benchmark:"):
-        result = evaluate_benchmark(_engine(arguments), sources, arguments.state, arguments.streams)
+    shared.sources(arguments.text, arguments)  # a wrong name is refused before the model loads
+    options = shared.options(arguments, "state", "streams", "encoding", "text_field")
+    result = shared.load_model(arguments).evaluate(arguments.text, **options)
+    text = _describe(result)
+    if result.all_heldout_shards:
         text = (
-            f"Held-out shard 00000, the standard test set:\n{_describe(result)}\n"
-            f"All 50 held-out shards:\n{_describe(result['all_heldout_shards'])}"
+            f"Held-out shard 00000, the standard test set:\n{text}\n"
+            f"All 50 held-out shards:\n{_describe(result.all_heldout_shards)}"
         )
-    else:
-        result = evaluate(_engine(arguments), sources, arguments.state, arguments.streams)
-        text = _describe(result)
-    shared.show(arguments, result, text)
+    shared.show(arguments, asdict(result), text)
 
 
-def _describe(result: dict[str, Any]) -> str:
-    streams = f" in {result['streams']} streams" if result["streams"] else ""
+def _describe(result: "Evaluation") -> str:
+    streams = f" in {result.streams} streams" if result.streams else ""
     return (
         "Perplexity {perplexity:.3f} (forward {forward_perplexity:.3f}, backward "
         "{backward_perplexity:.3f}); per word {perplexity_per_word:.3f}, per byte "
         "{perplexity_per_byte:.3f}\n"
         "{targets:,} targets a direction, {oov_rate:.2%} of words unknown; full softmax, "
         "{state} state{0}; {model}"
-    ).format(streams, **result)
+    ).format(streams, **vars(result))
 
 
 def _score(arguments: argparse.Namespace) -> None:
     sources = shared.sources([arguments.text], arguments)
     from bilm_jax.inference.lines import score_lines
-    from bilm_jax.inference.model import Model
 
-    for record in score_lines(Model(_engine(arguments)), sources, arguments.state):
+    for record in score_lines(shared.load_model(arguments), sources, arguments.state):
         print(json.dumps(record))
 
 
@@ -100,14 +92,13 @@ def _embed(arguments: argparse.Namespace) -> None:
     from bilm_jax.inference.embedding_job import EmbedOptions, embed_to_file
 
     options = EmbedOptions(arguments.state, arguments.layers, arguments.dtype, arguments.pool)
-    lines = embed_to_file(_engine(arguments), sources, arguments.out, options)
+    lines = embed_to_file(shared.load_model(arguments), sources, arguments.out, options)
     print(f"Wrote the vectors of {lines:,} lines to {arguments.out}")
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from bilm_jax.inference.export import export
-    from bilm_jax.storage.models import open_model
-
-    model = open_model(arguments.model, arguments.step)
-    export(model, arguments.out, arguments.format, not arguments.no_softmax, arguments.state)
-    print(f"Wrote {arguments.out}, read it back and checked it against {model.name}")
+    options = shared.options(arguments, "format", "step", "state")
+    written = bilm_jax.export(
+        arguments.model, arguments.out, softmax=not arguments.no_softmax, **options
+    )
+    print(f"Wrote {arguments.out}, read it back and checked it against {written.source}")

@@ -68,6 +68,12 @@ def frozen_differences(stored: Config, wanted: Config, owner: str) -> list[str]:
     ]
 
 
+def compiled_settings(config: Config) -> Config:
+    """Resets the settings on which the step does not depend, so that runs can share its program."""
+    defaults = {k: x for k, x in settings_of(Config()).items() if k.startswith(_FREE_ON_RESUME)}
+    return override(config, defaults | {"cluster.microbatches": config.cluster.microbatches}, "")
+
+
 def _nearest(key: str, known: Settings) -> str:
     def likeness(candidate: str) -> float:
         pairs = [(key, candidate), (key.split(".")[-1], candidate.split(".")[-1])]

@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -11,20 +12,30 @@ from bilm_jax.config.bilm_tf import from_options, is_options
 from bilm_jax.config.keys import Settings, flatten, override
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import PathLike, bundled, locate
+from bilm_jax.io.paths import PathLike, bundled, locate
+
+ConfigSource = Config | PathLike
+Overrides = Mapping[str, object] | Sequence[str]
 
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in bundled("configs").glob("*.yaml"))
 
 
-def load_config(source: str, assignments: Sequence[str] = ()) -> Config:
-    return apply_assignments(_read(source), assignments)
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Reads and validates a run's settings.
 
+    `source` is a preset's name, a YAML file, a bilm-tf `options.json` or another `Config`.
+    `overrides` maps keys to values, or lists `KEY=VALUE` strings as `--set` takes them.
 
-def apply_assignments(config: Config, assignments: Sequence[str]) -> Config:
+    >>> bilm_jax.load_config("mini", {"train.steps": 8}).train.steps
+    8
+    """
+    config = source if isinstance(source, Config) else _read(os.fspath(source))
+    if isinstance(overrides, Mapping):
+        return override(config, flatten(overrides), "overrides")
     settings: Settings = {}
-    for assignment in assignments:
+    for assignment in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = assignment.partition("=")
         if not equals or not value.strip():
             raise BilmError(f"--set {assignment}: write KEY=VALUE, as in train.steps=1000.")
@@ -70,7 +81,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
+def _parse(text: str | bytes, origin: str) -> object:
     try:
         return json.loads(text)  # JSON indented with tabs is not valid YAML
     except ValueError:

@@ -10,19 +10,28 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
+# `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`.
+OptimizerName = Literal["adagrad", "adam"]
+LSTMImplementation = Literal["plain", "scan", "unrolled"]
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
 class EncoderConfig(Section):
     character_dim: Count = 16
+    """The size of a character's embedding."""
     max_characters: Annotated[int, Field(ge=3, le=1000)] = 50
+    """A word is cut to 2 bytes fewer, which leaves room for its start and end marks."""
     filters: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] = (
         (1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024),
     )  # fmt: skip
+    """The convolutions, as `[width, channels]` pairs."""
     activation: Literal["relu", "tanh"] = "relu"
+    """The activation after max-pooling: `relu` or `tanh`."""
     highways: Natural = 2
+    """The number of highway layers."""
 
     @property
     def channels(self) -> int:
@@ -44,11 +53,17 @@ class EncoderConfig(Section):
 
 class LSTMConfig(Section):
     layers: Count = 2
+    """The number of layers in each direction."""
     cells: Count = 4096
+    """The size of the cell state."""
     dim: Count = 512
+    """The size of the projection, which is half of a word's vector."""
     cell_clip: Positive | None = 3.0
+    """The limit on the cell state, or `null` for none."""
     projection_clip: Positive | None = 3.0
+    """The limit on the projection, or `null` for none."""
     residual: bool = True
+    """Every layer but the first adds its input to its output."""
 
     @property
     def projects(self) -> bool:
@@ -62,36 +77,68 @@ class ModelConfig(Section):
 
 class SoftmaxConfig(Section):
     negatives: Count | None = 8192
+    """Words in each draw of the sampled softmax; `null` trains with the full softmax. Draws are
+    log-uniform, since drawing by frequency to the power 0.75 did no better."""
     block_rows: Count | None = 128
+    """Consecutive batch rows that share one draw; `null` for the whole batch."""
     initial_bias: Literal["zero", "unigram"] = "zero"
+    """`unigram` starts at the log frequencies of the training targets. In short runs, this was the
+    fast recipe's largest single gain."""
 
 
 class OptimizerConfig(Section):
-    name: Literal["adagrad", "adam"] = "adagrad"
+    name: OptimizerName = "adagrad"
+    """`adagrad` or `adam`. With `adam`, the softmax has one accumulator for each word, which learns
+    as well as one for each weight. It needs other learning rates, so start from a fast preset."""
     learning_rate: Positive = 0.2
+    """The peak learning rate of the dense weights."""
     table_learning_rate: Positive | None = None
+    """The peak learning rate of the softmax; `null` for the same."""
     initial_accumulator: Positive = 1.0
+    """Where accumulators start. With `adam`, only the softmax has them."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.998)
+    """Adam's decay rates."""
     table_memory: Fraction = 0.92
+    """With `adam`, the fraction of its accumulator that a word keeps each time it is used.
+    Forgetting a little learned faster than never forgetting."""
     clip_norm: Positive | None = 10.0
+    """The limit on the gradient norm of `unroll` times the mean loss; `null` for none."""
     warmup_steps: Natural = 0
+    """Steps over which both learning rates rise linearly."""
     decay_to: Fraction = 1.0
+    """The fraction of both learning rates at which a linear decay ends. Averaging the weights added
+    nothing to this decay, and weight decay did harm."""
     decay_steps: Count | None = None
+    """The length of that decay. `null` means the length that the run has when it is made."""
 
 
 class TrainConfig(Section):
     steps: Count | None = None
+    """The run's length in steps. Setting it or `train.epochs` replaces the other."""
     epochs: Positive | None = None
+    """The run's length in epochs; with neither, 10. Unlike bilm-tf's, an epoch counts `</S>`."""
     global_batch: Count = 384
+    """Batch rows, over all devices."""
     unroll: Count = 20
+    """Positions in each row of a step, which is how far gradients flow back."""
     dropout: BelowOne = 0.1
+    """The rate on each LSTM layer's input and on the final output. Text seen once needs none."""
     state_resets: Fraction = 0.0
+    """A row's chance of starting a step from a zero state, as evaluation and embedding do."""
     shuffle: bool = True
+    """`false` keeps the sentences in order, so that state carries through documents. Each row then
+    reads its own stretch of the text."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of matmuls: `float32` or `bfloat16`. `auto` is bfloat16 on TPUs and GPUs from Ampere on."""
     target_perplexity: Positive | None = None
+    """Stop at the first evaluation that reaches this perplexity."""
     max_minutes: Positive | None = None
+    """Stop when the run's `elapsed_s` reaches this many minutes."""
     max_skipped_steps: Count = 10
+    """The run has diverged when this many steps in a row are not finite."""
     softmax_only_steps: Natural | None = None
+    """First steps in which only the softmax learns. `null` means none, unless the `--init-from`
+    model has no softmax."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -109,8 +156,11 @@ class TrainConfig(Section):
 
 class LogConfig(Section):
     every_steps: Count = 100
+    """Steps between lines of `metrics.jsonl`."""
     tensorboard: bool = True
+    """Also write the metrics as TensorBoard events."""
     profile_steps: tuple[Count, Count] | None = None
+    """`[first, last]`: trace these steps of process 0 into `RUN/profile/`."""
 
     @model_validator(mode="after")
     def _profile_is_a_range(self) -> Self:
@@ -121,24 +171,40 @@ class LogConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Natural = 10_000
+    """Steps between evaluations, of which there is also one at the end; 0 means none at all."""
     max_targets: Count | None = 200_000
+    """Only the first held-out sentences are scored, up to this many targets; `null` for all."""
 
 
 class CheckpointConfig(Section):
     every_steps: Natural = 10_000
+    """Steps between checkpoints; 0 means not by steps."""
     every_minutes: Positive | None = 30.0
+    """Minutes between checkpoints; `null` means not by time."""
     keep: Count = 3
+    """How many of the latest checkpoints stay, besides the best."""
 
 
 class ClusterConfig(Section):
     timeout_s: Annotated[float, Field(ge=5, allow_inf_nan=False)] = 60.0
+    """Seconds after which a stalled peer or save ends the job."""
     deterministic: bool = False
+    """Ask XLA for repeatable GPU kernels, which are slower."""
     microbatches: Count = 1
+    """Each device takes its rows in this many passes, in less memory and with the same result up
+    to rounding. Rematerialising the LSTM layers was slower than this, and saved no memory."""
+    lstm: Literal["auto", LSTMImplementation] = "auto"
+    """The LSTM kernel in training: `plain`, `scan` or `unrolled`. They agree up to rounding. `auto`
+    is `unrolled` for bfloat16 on GPUs, and otherwise `scan`."""
 
 
 class Config(Section):
+    """A run's settings, in sections such as `config.train.steps`. `load_config` makes one."""
+
     seed: Natural = 0
+    """The seed of the first weights, the shuffles, the negatives and dropout."""
     inherit_model: bool = False
+    """Take all of `model` from the `--init-from` model."""
     model: ModelConfig = ModelConfig()
     softmax: SoftmaxConfig = SoftmaxConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

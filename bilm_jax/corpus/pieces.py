@@ -10,7 +10,7 @@ import sentencepiece
 
 from bilm_jax.corpus.seeds import Purpose, generator
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import locate
+from bilm_jax.io.paths import locate
 from bilm_jax.text.sources import Source, names, read_all
 from bilm_jax.text.tokenizers import Tokenizer
 

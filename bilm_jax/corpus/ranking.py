@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import locate
+from bilm_jax.io.paths import locate
 from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, read_word_list
 

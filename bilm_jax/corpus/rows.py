@@ -16,7 +16,7 @@ Ids = Int[np.ndarray, "direction time rows"]
 _SLACK = 16  # steps
 
 
-class Rows:
+class RowReader:
     """Each epoch and direction shuffles the sentences and cuts their stream into equal,
     contiguous rows. What is left over, less than one batch, sits that epoch out.
 
@@ -55,7 +55,7 @@ class Rows:
         return np.stack([p.inputs.T for p in both]), np.stack([p.targets.T for p in both])
 
     def sample(self, rows: int, count: int = 32) -> list[Ids]:
-        """Inputs like those of `rows` rows of a step, the same at any step and on any host."""
+        """Returns `count` typical inputs of `rows` batch rows. Every host draws the same ones."""
         text, random = self._sentences, generator(self._seed, Purpose.SAMPLE)
         size, samples = 2 * rows * self._unroll, []
         for _ in range(count):
@@ -67,6 +67,9 @@ class Rows:
             words = stream.read(positions, backward=False).inputs
             samples.append(words.reshape(2, rows, -1).transpose(0, 2, 1))
         return samples
+
+    def close(self) -> None:
+        self._shuffler.shutdown(cancel_futures=True)
 
     def _start_shuffles(self, epoch: int) -> list[Future[Stream]]:
         return [self._shuffler.submit(self._shuffle, epoch, direction) for direction in (0, 1)]

@@ -2,27 +2,18 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.formats import read_manifest, write_manifest
-from bilm_jax.locations import (
-    PathLike,
-    cache_folder,
-    copy_file,
-    exists,
-    is_remote,
-    locate,
-    new_folder,
-    sha256,
-)
+from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.manifests import read_manifest, write_manifest
+from bilm_jax.io.paths import PathLike, copy_file, exists, is_remote, locate, sha256
 from bilm_jax.text.characters import Spellings
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
@@ -36,10 +27,38 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class CorpusReport:
+    """What `prepare` found in a text."""
+
+    sentences: int
+    """Training sentences, after any are set aside."""
+    words: int
+    """Training tokens, without sentence markers."""
+    types: int
+    """Distinct training tokens."""
+    vocabulary: int
+    """The size of the vocabulary, with its three markers."""
+    oov_rate: float
+    """The fraction of training tokens outside the vocabulary."""
+    cut_words: int
+    """Tokens of over 48 bytes, of which the model reads the first 48."""
+    blank_lines: int
+    """Lines that were skipped in the training text."""
+    heldout_sentences: int
+    """Sentences that were given as `heldout`, or else set aside."""
+    heldout_words: int
+    """Their tokens."""
+    heldout_oov_rate: float
+    """The fraction of those outside the vocabulary."""
+    heldout_in_training: int
+    """Held-out sentences that also occur in training."""
+
+
+@dataclass(frozen=True)
 class Corpus:
     location: str
     fingerprint: str
-    report: dict[str, Any]
+    report: CorpusReport
     tokenizer: Tokenizer
     vocabulary: Vocabulary
     train: Sentences
@@ -50,7 +69,7 @@ class Corpus:
 
     @cached_property
     def frequencies(self) -> np.ndarray:
-        """Each word's share of the training targets of both directions; none is zero."""
+        """Each word's fraction of the training targets of both directions; none is zero."""
         vocabulary, tokens = self.vocabulary, self.train.tokens
         counts = np.full(len(vocabulary), 0.5)
         for first in range(0, len(tokens), _COUNTED_AT_ONCE):
@@ -58,6 +77,15 @@ class Corpus:
             counts += np.bincount(ids, minlength=len(counts))
         counts[[vocabulary.bos, vocabulary.eos]] += len(self.train) / 2
         return counts / counts.sum()
+
+    def unigram_perplexity(self) -> float:
+        """On the held-out targets, `<UNK>` and `</S>` included, as the biLM is scored."""
+        counts = []
+        for part in (self.train, self.heldout):
+            counts.append(np.bincount(self.target_ids(part.tokens), minlength=len(self.vocabulary)))
+            counts[-1][self.vocabulary.eos] += len(part)
+        train, heldout = (count[counts[1] > 0] for count in counts)
+        return float(np.exp(-np.average(np.log(train / self.train.targets), weights=heldout)))
 
 
 class PartWriter:
@@ -83,7 +111,7 @@ def read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
     return _mapped(folder / f"{part}.tokens", TOKEN), _mapped(folder / f"{part}.offsets", OFFSET)
 
 
-def seal(folder: Path, tokenizer: Tokenizer, report: dict[str, Any]) -> None:
+def seal(folder: Path, tokenizer: Tokenizer, report: CorpusReport) -> None:
     """Writes the manifest, which makes the files in `folder` a corpus."""
     tokenizer.save(folder)
     entry, files = tokenizer.entry, {}
@@ -91,8 +119,8 @@ def seal(folder: Path, tokenizer: Tokenizer, report: dict[str, Any]) -> None:
         files[path.name] = {"bytes": path.stat().st_size, "sha256": sha256(path)}
     digests = "".join(str(file["sha256"]) for file in files.values())
     fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:16]
-    content = {"fingerprint": fingerprint, "tokenizer": entry, "report": report, "files": files}
-    write_manifest(folder / MANIFEST, "corpus", content)
+    content = {"fingerprint": fingerprint, "tokenizer": entry, "report": asdict(report)}
+    write_manifest(folder / MANIFEST, "corpus", content | {"files": files})
 
 
 def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
@@ -126,7 +154,7 @@ def open_corpus(path: PathLike) -> Corpus:
     return Corpus(
         location=str(location),
         fingerprint=manifest["fingerprint"],
-        report=manifest["report"],
+        report=CorpusReport(**manifest["report"]),
         tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
         vocabulary=vocabulary,
         train=part("train"),
@@ -134,20 +162,18 @@ def open_corpus(path: PathLike) -> Corpus:
     )
 
 
-def _mapped(path: Path, dtype: np.dtype[Any]) -> np.ndarray:
+def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
 def _cached(remote: str, manifest: dict[str, Any]) -> Path:
     """A local copy, made once for all the processes of a host."""
-    folder = cache_folder("corpora") / Path(manifest["fingerprint"]).name
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            log.info(f"Copying {remote} to {folder}")
-            with new_folder(folder, MANIFEST) as draft:
-                for name, file in manifest["files"].items():
-                    copy = draft / Path(name).name
-                    copy_file(f"{remote}/{name}", copy)
-                    if sha256(copy) != file["sha256"]:
-                        raise DamagedError(f"{remote}/{name} does not match its checksum.")
-    return folder
+
+    def copy(folder: Path) -> None:
+        log.info(f"Copying {remote} to {folder.parent}")
+        for name, file in manifest["files"].items():
+            copy_file(f"{remote}/{name}", local := folder / Path(name).name)
+            if sha256(local) != file["sha256"]:
+                raise DamagedError(f"{remote}/{name} does not match its checksum.")
+
+    return cached_folder("corpora", Path(manifest["fingerprint"]).name, copy)

@@ -15,10 +15,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from bilm_jax.errors import BilmError
+from bilm_jax.formats.vector_file import VectorFile
 from bilm_jax.inference.lines import tokenized_lines
-from bilm_jax.inference.model import TOKEN_BUDGET, Engine, Model, Pool, Start, check_length
-from bilm_jax.locations import PathLike, is_remote, locate
-from bilm_jax.storage.vector_file import VectorFile
+from bilm_jax.inference.model import TOKEN_BUDGET, Model, Pool, Start, check_length
+from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text.sources import Source, names, repeatable
 
 _HDF5_BYTES_PER_LINE = 500
@@ -35,10 +35,10 @@ class EmbedOptions:
 
 
 def embed_to_file(
-    engine: Engine, sources: Sequence[Source], out: PathLike, options: EmbedOptions
+    model: Model, sources: Sequence[Source], out: PathLike, options: EmbedOptions
 ) -> int:
     """Returns the number of lines. The same call after an interruption goes on from there."""
-    path, model = Path(locate(out)), Model(engine)
+    path = Path(locate(out))
     if is_remote(out) or path.suffix.lower() not in (".hdf5", ".h5"):
         raise BilmError(f"--out {out}: name a local file that ends in .hdf5.")
     if path.exists():
@@ -54,8 +54,8 @@ def embed_to_file(
             digest.update(" ".join([*sentence, "\n"]).encode())
             lines, tokens = lines + 1, tokens + len(sentence)
             check_length(len(sentence), f"{names(sources)}: line {lines}")
-        for name in sorted(engine.source.weights):
-            digest.update(zlib.crc32(engine.source.weights[name].data).to_bytes(4))
+        for name in sorted(model.stored.weights):
+            digest.update(zlib.crc32(model.stored.weights[name].data).to_bytes(4))
         size = lines * sample.nbytes if pooled else tokens * sample.nbytes
         size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
         log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")

@@ -3,8 +3,10 @@
 import logging
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 import numpy as np
 from tqdm import tqdm
@@ -12,30 +14,80 @@ from tqdm import tqdm
 from bilm_jax.corpus.indexing import Indexer
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.corpus.store import PartWriter, read_part
-from bilm_jax.errors import BilmError
-from bilm_jax.inference.model import Engine
-from bilm_jax.inference.network import StatePolicy
-from bilm_jax.inference.scoring import DEFAULT_STREAMS, perplexities, total_losses
-from bilm_jax.text.benchmark import read_recipe
+from bilm_jax.errors import BilmError, require_choice, require_positive
+from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.inference.reader import StatePolicy
+from bilm_jax.inference.scoring import Scorer, perplexities, target_ids
+from bilm_jax.text.benchmark import PREFIX, read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
-from bilm_jax.text.sources import Source, names, read_all
+from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.sources import Source, Texts, as_list, find_sources, names, read_all
+from bilm_jax.text.vocabulary import Vocabulary
 
 _MAX_STREAMS = 4096
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """What `Model.evaluate` measured."""
+
+    perplexity: float
+    """The exponential of the mean of both directions' losses."""
+    forward_perplexity: float
+    backward_perplexity: float
+    perplexity_per_word: float
+    """The same loss, over the space-separated words plus one for each sentence."""
+    perplexity_per_byte: float
+    """The same over UTF-8 bytes. These two compare tokenizers, as far as `oov_rate` is 0."""
+    targets: int
+    """In one direction: the tokens, and a marker for each sentence."""
+    oov_rate: float
+    """The fraction of tokens outside the vocabulary, which are scored as `<UNK>`."""
+    state: StatePolicy
+    streams: int | None
+    model: str
+    step: int | None
+    all_heldout_shards: "Evaluation | None" = None
+    """For `benchmark:lm1b`, whose other figures are those of the standard test shard."""
+
+
 def evaluate(
-    engine: Engine,
-    sources: Sequence[Source],
-    state: StatePolicy = "carried",
-    streams: int = DEFAULT_STREAMS,
-) -> dict[str, Any]:
-    """The object that `bilm eval --json` prints."""
+    model: StoredModel,
+    vocabulary: Vocabulary,
+    scorer: Scorer,
+    text: Texts,
+    reading: ReadOptions,
+    state: StatePolicy,
+    streams: int,
+) -> Evaluation:
+    require_choice("state", state, get_args(StatePolicy))
+    require_positive(streams=streams)
     if streams > _MAX_STREAMS:
         raise BilmError(f"--streams is {streams:,}, more than the limit of {_MAX_STREAMS:,}.")
-    vocabulary, head = engine.softmax
-    indexer, spaced_words, spaced_bytes, unknown = Indexer(engine.source.tokenizer), 0, 0, 0
+    if not (sources := find_sources(text := as_list(text), reading)):
+        raise BilmError("There is no text to evaluate. Name at least one source.")
+    measure = partial(_measure, model, vocabulary, scorer, state, streams)
+    if len(text) > 1 or not text[0].startswith(PREFIX):
+        return measure(sources)
+    if len(vocabulary) != (recipe := read_recipe())["vocabulary"]:
+        log.warning(
+            f"This model has {len(vocabulary):,} words, not the benchmark's "
+            f"{recipe['vocabulary']:,}, so its perplexity cannot be compared with published ones."
+        )
+    return replace(measure([sources[recipe["test_shard"]]]), all_heldout_shards=measure(sources))
+
+
+def _measure(
+    model: StoredModel,
+    vocabulary: Vocabulary,
+    scorer: Scorer,
+    state: StatePolicy,
+    streams: int,
+    sources: Sequence[Source],
+) -> Evaluation:
+    indexer, spaced_words, spaced_bytes, unknown = Indexer(model.tokenizer), 0, 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         writer, known = PartWriter(Path(scratch), "text"), np.empty(0, bool)
         for block in indexer.index(read_all(sources)):
@@ -52,35 +104,16 @@ def evaluate(
         with tqdm(
             desc="Scoring", total=2 * text.targets, unit=" targets", unit_scale=True, disable=None
         ) as bar:
-            ids = engine.target_ids(spellings)
-            totals = total_losses(
-                engine.network, head, text, ids, state, streams, progress=bar.update
-            )
-    both, forward, backward = perplexities(totals, text.targets)
-    return {
-        "perplexity": both,
-        "forward_perplexity": forward,
-        "backward_perplexity": backward,
-        "perplexity_per_word": perplexities(totals, spaced_words + len(text))[0],
-        "perplexity_per_byte": perplexities(totals, spaced_bytes + len(text))[0],
-        "targets": text.targets,
-        "oov_rate": unknown / text.words,
-        "state": state,
-        "streams": streams if state == "carried" else None,
-        "model": engine.source.name,
-        "step": engine.source.history.get("step"),
-    }
-
-
-def evaluate_benchmark(
-    engine: Engine, shards: Sequence[Source], state: StatePolicy, streams: int
-) -> dict[str, Any]:
-    """The figures for the standard test shard, with those for all held-out shards inside."""
-    recipe, words = read_recipe(), len(engine.softmax[0])
-    if words != recipe["vocabulary"]:
-        log.warning(
-            f"This model has {words:,} words, not the benchmark's {recipe['vocabulary']:,}, so its "
-            "perplexity cannot be compared with published ones."
-        )
-    standard = evaluate(engine, [shards[recipe["test_shard"]]], state, streams)
-    return standard | {"all_heldout_shards": evaluate(engine, shards, state, streams)}
+            ids = target_ids(vocabulary, text)
+            totals = scorer.total_losses(text, ids, state, streams, progress=bar.update)
+    return Evaluation(
+        *perplexities(totals, text.targets),
+        perplexity_per_word=perplexities(totals, spaced_words + len(text))[0],
+        perplexity_per_byte=perplexities(totals, spaced_bytes + len(text))[0],
+        targets=text.targets,
+        oov_rate=unknown / text.words,
+        state=state,
+        streams=streams if state == "carried" else None,
+        model=model.name,
+        step=model.history.get("step"),
+    )

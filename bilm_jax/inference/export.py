@@ -4,15 +4,17 @@ import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from bilm_jax.errors import BilmError
-from bilm_jax.inference.model import Engine, Model, Start
-from bilm_jax.locations import PathLike, new_folder
-from bilm_jax.storage import hdf5, native
-from bilm_jax.storage.stored_model import Arrays, StoredModel
+from bilm_jax.errors import BilmError, require_choice
+from bilm_jax.formats import hdf5, native
+from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.inference.model import Model, Start
+from bilm_jax.io.folders import new_folder
+from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.runs.opening import open_model
 from bilm_jax.text.sentence_lists import batch_to_ids
 
 Format = Literal["native", "hdf5", "onnx"]
@@ -22,10 +24,43 @@ _LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "mo
 _ONNX_TOLERANCE = 1e-4
 
 
+class Export(NamedTuple):
+    """What `export` wrote."""
+
+    path: str
+    """The new folder."""
+    source: str
+    """The checkpoint or file that the weights came from."""
+
+
 def export(
+    model: PathLike | Model,
+    out: PathLike,
+    *,
+    format: Format = "native",
+    step: int | str | None = None,
+    softmax: bool = True,
+    state: Start = "warm",
+) -> Export:
+    """Writes a model's frozen weights to the new folder `out`, and reads them back to check.
+
+    `model` and `step` are as for `load`, or `model` is already loaded. `softmax=False` leaves the
+    softmax and the vocabulary out of a native export. `state` is built into an ONNX export.
+
+    >>> written = bilm_jax.export("runs/mini", "exports/mini", format="hdf5", step="best")
+    """
+    require_choice("format", format, get_args(Format))
+    require_choice("state", state, get_args(Start))
+    if isinstance(model, Model) and step is not None:
+        raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
+    stored = model.stored if isinstance(model, Model) else open_model(model, step)
+    write_export(stored, out, format, softmax, state)
+    return Export(str(locate(out)), stored.name)
+
+
+def write_export(
     model: StoredModel, out: PathLike, kind: Format, softmax: bool = True, state: Start = "warm"
 ) -> None:
-    """`softmax` applies to the native format, and `state` to ONNX."""
     keep = softmax and kind == "native" and model.read_softmax
     model = replace(model, read_softmax=cache(keep) if keep else None)
     with new_folder(out, _LAST_FILES[kind]) as folder:
@@ -43,7 +78,7 @@ def export(
 
 def model_card(model: StoredModel, kind: str) -> str:
     lstm, history = model.config.lstm, model.history
-    facts = {
+    entries = {
         "Format": kind,
         "Parameters": f"{sum(x.size for x in model.weights.values()):,}, without the softmax",
         "Vectors": f"{lstm.layers + 1} layers of {2 * lstm.dim}",
@@ -56,9 +91,9 @@ def model_card(model: StoredModel, kind: str) -> str:
     if corpus := history.get("corpus"):
         name = "".join(c if c.isalnum() or c in "._-" else " " for c in corpus["name"])
         sizes = "{words:,} words, with a vocabulary of {vocabulary:,}".format(**corpus["report"])
-        facts["Corpus"] = f"`{name}`: {sizes}"
+        entries["Corpus"] = f"`{name}`: {sizes}"
     if perplexity := history.get("heldout_perplexity"):
-        facts["Held-out perplexity"] = (
+        entries["Held-out perplexity"] = (
             f"{perplexity:.1f} (full softmax, carried state), comparable only with figures for "
             "the same text and vocabulary"
         )
@@ -66,7 +101,7 @@ def model_card(model: StoredModel, kind: str) -> str:
     sections = ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in config.items())
     return (
         "# A biLM exported by bilm-jax\n\n"
-        + "".join(f"- **{name}:** {value}\n" for name, value in facts.items())
+        + "".join(f"- **{name}:** {value}\n" for name, value in entries.items())
         + f"\n## Config\n\n```json\n{{\n{sections}\n}}\n```\n"
     )
 
@@ -75,17 +110,17 @@ def _export_onnx(model: StoredModel, folder: Path, state: Start) -> None:
     try:
         import onnxruntime
 
-        from bilm_jax.storage.onnx import MODEL_FILE, write_onnx
+        from bilm_jax.formats.onnx import MODEL_FILE, write_onnx
     except ImportError as error:
         raise BilmError(f"Exporting to ONNX needs the `onnx` extra: {error}") from None
-    engine = Engine(model)
-    write_onnx(model.config, model.weights, engine.network.start_state(state), folder)
+    loaded = Model(model)
+    write_onnx(model.config, model.weights, loaded.reader.start_state(state), folder)
     model.tokenizer.save(folder)
     sentences = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
     ids = batch_to_ids(sentences, model.config.encoder.max_characters)
     session = onnxruntime.InferenceSession(folder / MODEL_FILE, providers=["CPUExecutionProvider"])
     (theirs,) = session.run(["embeddings"], {"character_ids": ids})
-    for padded, ours in zip(theirs, Model(engine).embed(sentences, state), strict=True):
+    for padded, ours in zip(theirs, loaded.embed(sentences, state), strict=True):
         if not np.allclose(padded[:, : ours.shape[1]], ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
             raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
 

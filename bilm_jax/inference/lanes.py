@@ -9,7 +9,7 @@ import numpy as np
 from bilm_jax.corpus.sentences import Sentences, Stream
 
 ROW_COUNTS = (1, 4, 16, 64)
-"""Each number of rows is a compilation, so only these, and multiples of the last, are used."""
+"""Each row count needs its own compilation, so only these and multiples of the last are used."""
 
 
 def padded_rows(rows: int) -> int:
@@ -35,7 +35,7 @@ class Lanes:
 
     @classmethod
     def packed(cls, text: Sentences) -> Self:
-        """For sentences that do not see one another: longest first, each to the shortest lane."""
+        """Packs independent sentences, longest first, each into the lane that is then shortest."""
         sizes = text.lengths + 1
         fitting = [n for n in ROW_COUNTS if n * int(sizes.max()) <= 1.5 * text.targets]
         ends = [(0, lane) for lane in range(max(fitting, default=1))]
@@ -47,7 +47,7 @@ class Lanes:
         bounds = np.cumsum([0, *np.bincount(lanes, sizes).astype(np.int64)])
         return cls._between(text, stream, bounds)
 
-    def share(self, index: int, count: int) -> Self:
+    def shard(self, index: int, count: int) -> Self:
         starts, lengths = self.starts[index::count], self.lengths[index::count]
         return type(self)(self.text, self.stream, starts, lengths)
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from bilm_jax.inference.model import Model, Start
 from bilm_jax.text.sources import Source, read_all
@@ -12,7 +11,9 @@ def tokenized_lines(model: Model, sources: Sequence[Source]) -> Iterator[list[st
     return (model.tokenize(line) for block in read_all(sources) for line in block)
 
 
-def score_lines(model: Model, sources: Sequence[Source], state: Start) -> Iterator[dict[str, Any]]:
+def score_lines(
+    model: Model, sources: Sequence[Source], state: Start
+) -> Iterator[dict[str, object]]:
     to_score, to_print = itertools.tee(tokenized_lines(model, sources))
     for scores, tokens in zip(model.score(to_score, state), to_print, strict=True):
         forward, backward = scores.astype(float).round(6).tolist()

@@ -8,22 +8,25 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bilm_jax.cluster.mesh import compute_for, make_mesh
-from bilm_jax.cluster.table import TableLayout
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.errors import BilmError, require_choice
-from bilm_jax.inference.head import Head
+from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.inference.evaluation import Evaluation, evaluate
 from bilm_jax.inference.lanes import Lanes
-from bilm_jax.inference.network import Network
-from bilm_jax.inference.scoring import TargetIds, log_probabilities
-from bilm_jax.locations import PathLike
+from bilm_jax.inference.reader import StatePolicy, WindowReader
+from bilm_jax.inference.scoring import DEFAULT_STREAMS, Scorer, target_ids
+from bilm_jax.io.paths import PathLike
+from bilm_jax.model import weights
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.softmax import Softmax
-from bilm_jax.model.weights import stored
-from bilm_jax.storage.models import open_model
-from bilm_jax.storage.stored_model import StoredModel
-from bilm_jax.text.characters import Spellings
+from bilm_jax.ops.compute import compute_for
+from bilm_jax.parallel.full_softmax import FullSoftmax
+from bilm_jax.parallel.mesh import make_mesh
+from bilm_jax.parallel.table import TableLayout
+from bilm_jax.runs.opening import open_model
+from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sentence_lists import checked_sentences
+from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import WORD_MARK
 from bilm_jax.text.vocabulary import Vocabulary
 
@@ -34,56 +37,33 @@ TOKEN_BUDGET = 16_000
 MAX_EMBEDDED_TOKENS = 100_000  # in one sentence, whose vectors must be in memory together
 
 
-class Engine:
-    """A stored model on this process's devices. The softmax is loaded when first needed."""
-
-    def __init__(self, source: StoredModel) -> None:
-        self.source, device = source, jax.local_devices()[0]
-        self._compute = compute_for(device, "float32")
-        model = BiLM(stored(jax.device_put(source.weights, device)), source.config)
-        self.network = Network(model, self._compute, source.tokenizer)
-
-    @cached_property
-    def softmax(self) -> tuple[Vocabulary, Head]:
-        if self.source.read_softmax is None:
-            raise BilmError(
-                f"{self.source.name} has no softmax, so it can embed text but not score it. "
-                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
-            )
-        vocabulary, arrays = self.source.read_softmax()
-        table = TableLayout(make_mesh(jax.local_devices()), len(vocabulary))
-        shares = {name: table.place(array) for name, array in arrays.items()}
-        softmax = Softmax(stored(shares), len(vocabulary), self.source.config.lstm.dim)
-        return vocabulary, Head(softmax, table, self._compute)
-
-    def target_ids(self, spellings: Spellings) -> TargetIds:
-        return self.softmax[0].ids(map(spellings.word, range(len(spellings)))).__getitem__
-
-
 class Model:
-    """A frozen biLM. A sentence's result never depends on other sentences or on earlier calls.
+    """A frozen biLM, as `load` returns it. A sentence's vectors and scores never depend on other
+    sentences or on earlier calls.
 
     >>> model = bilm_jax.load("runs/demo/export")
     >>> model.embed([["the", "river", "bank"]])[0].shape
     (3, 3, 128)
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, stored: StoredModel) -> None:
+        self.stored, device = stored, jax.local_devices()[0]
+        bilm = BiLM(weights.stored(jax.device_put(stored.weights, device)), stored.config)
+        self.reader = WindowReader(bilm, compute_for(device, "float32"), stored.tokenizer)
 
     @property
     def layers(self) -> int:
-        """The encoder and each LSTM layer."""
-        return self._engine.source.config.lstm.layers + 1
+        """The number of layers: the encoder, and each LSTM layer."""
+        return self.stored.config.lstm.layers + 1
 
     @property
     def dim(self) -> int:
         """The size of a vector: the forward half, then the backward half."""
-        return 2 * self._engine.source.config.lstm.dim
+        return 2 * self.stored.config.lstm.dim
 
     def tokenize(self, sentence: str) -> list[str]:
         """Splits a sentence as the model's training text was split."""
-        return self._engine.source.tokenizer.tokenize(sentence)
+        return self.stored.tokenizer.tokenize(sentence)
 
     def embed(
         self,
@@ -94,7 +74,7 @@ class Model:
         dtype: str = "float32",
         pool: Pool | None = None,
     ) -> list[np.ndarray] | np.ndarray:
-        """An array of shape (layers, tokens, dim) for each list of tokens.
+        """Returns an array of shape (layers, tokens, dim) for each list of tokens.
 
         `pool="words"` averages SentencePiece pieces into words. `"mean"` and `"max"` pool each
         sentence, and give one matrix of shape (sentences, layers x dim).
@@ -114,7 +94,7 @@ class Model:
         dtype: str = "float32",
         pool: Pool | None = None,
     ) -> Iterator[np.ndarray]:
-        """`embed`, one sentence's result at a time, in order and in bounded memory."""
+        """Yields what `embed` returns, one sentence at a time, in order and in bounded memory."""
         require_choice("state", state, ("warm", "zero"))
         require_choice("pool", pool, (None, "words", "mean", "max"))
         require_choice("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
@@ -128,21 +108,52 @@ class Model:
     def score(
         self, sentences: Iterable[Sequence[str]], state: Start = "warm"
     ) -> Iterator[Float[np.ndarray, "direction tokens+1"]]:
-        """Natural-log probabilities, forward then backward, for each list of tokens in turn.
+        """Yields natural-log probabilities, forward then backward, for each list of tokens in turn.
 
         Entry i scores token i, and the last entry scores the closing marker. A token outside the
         vocabulary is scored as `<UNK>`. An empty sentence has no entries.
         """
         require_choice("state", state, ("warm", "zero"))
-        engine, (_, head) = self._engine, self._engine.softmax
+        vocabulary, scorer = self._scoring
 
         def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
             text = Sentences.of(block)
-            ids = engine.target_ids(text.spellings)
-            for entries in log_probabilities(engine.network, head, text, ids, state):
+            for entries in scorer.log_probabilities(text, target_ids(vocabulary, text), state):
                 yield entries if entries.shape[1] > 1 else entries[:, :0]
 
         return (one for block in _blocks(checked_sentences(sentences)) for one in scores(block))
+
+    def evaluate(
+        self,
+        text: Texts,
+        *,
+        state: StatePolicy = "carried",
+        streams: int = DEFAULT_STREAMS,
+        encoding: str = "utf-8",
+        text_field: str = "text",
+    ) -> Evaluation:
+        """Measures full-softmax perplexity on files, folders, globs or datasets.
+
+        With `state="carried"`, the text is cut into `streams` parts that are read side by side.
+
+        >>> perplexity = model.evaluate("test.txt").perplexity
+        """
+        reading = ReadOptions(encoding, text_field)
+        return evaluate(self.stored, *self._scoring, text, reading, state, streams)
+
+    @cached_property
+    def _scoring(self) -> tuple[Vocabulary, Scorer]:
+        """The softmax is most of a model and embedding needs none of it, so it is loaded late."""
+        if self.stored.read_softmax is None:
+            raise BilmError(
+                f"{self.stored.name} has no softmax, so it can embed text but not score it. "
+                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
+            )
+        vocabulary, arrays = self.stored.read_softmax()
+        table = TableLayout(make_mesh(jax.local_devices()), len(vocabulary))
+        shards = weights.stored({name: table.place(array) for name, array in arrays.items()})
+        softmax = Softmax(shards, len(vocabulary), self.stored.config.lstm.dim)
+        return vocabulary, Scorer(self.reader, FullSoftmax(softmax, table, self.reader.compute))
 
     def _chosen(self, layers: Sequence[int] | None) -> list[int]:
         chosen = list(range(self.layers) if layers is None else layers)
@@ -154,7 +165,7 @@ class Model:
         text = Sentences.of(block)
         check_length(int(text.lengths.max()), "A sentence")
         vectors = np.empty((len(layers), text.words, 2, self.dim // 2), np.float32)
-        for window in self._engine.network.read(Lanes.packed(text), state):
+        for window in self.reader.read(Lanes.packed(text), state):
             words = window.place > 0
             sentence, place = window.sentence[words], window.place[words]
             forward, backward = (
@@ -169,7 +180,7 @@ class Model:
         if pool in ("mean", "max"):
             reduce = np.mean if pool == "mean" else np.max
             return reduce(vectors, axis=1).ravel() if tokens else np.zeros(len(vectors) * self.dim)
-        if pool == "words" and tokens and self._engine.source.tokenizer.kind == "sentencepiece":
+        if pool == "words" and tokens and self.stored.tokenizer.kind == "sentencepiece":
             firsts = [i for i, piece in enumerate(tokens) if i == 0 or piece.startswith(WORD_MARK)]
             return (
                 np.add.reduceat(vectors, firsts, axis=1) / np.diff([*firsts, len(tokens)])[:, None]
@@ -177,10 +188,15 @@ class Model:
         return vectors
 
 
-def load(model: PathLike, step: int | str | None = None) -> Model:
-    """Opens a run, an export, or anyone's ELMo weights. For a run, `step` is a checkpoint's step
-    or `"best"`; the latest is the default."""
-    return Model(Engine(open_model(model, step)))
+def load(
+    model: PathLike, step: int | str | None = None, *, options: PathLike | None = None
+) -> Model:
+    """Opens a run, an export, or anyone's ELMo weights.
+
+    For a run, `step` is a checkpoint's step or `"best"`; the latest is the default. For an `.hdf5`
+    file, `options` names its `options.json`, if that does not lie beside it.
+    """
+    return Model(open_model(model, step, options))
 
 
 def check_length(tokens: int, what: str) -> None:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from bilm_jax.cluster.processes import gather
 from bilm_jax.corpus.sentences import Sentences, running_total
-from bilm_jax.inference.head import Head
 from bilm_jax.inference.lanes import Lanes
-from bilm_jax.inference.network import Network, StatePolicy
+from bilm_jax.inference.reader import StatePolicy, WindowReader
+from bilm_jax.parallel.full_softmax import FullSoftmax
+from bilm_jax.runtime.processes import gather
+from bilm_jax.text.vocabulary import Vocabulary
 
 DEFAULT_STREAMS = 64
 
@@ -26,58 +27,66 @@ class _Targets(NamedTuple):
     place: np.ndarray
 
 
-def total_losses(
-    network: Network,
-    head: Head,
-    text: Sentences,
-    target_ids: TargetIds,
-    policy: StatePolicy,
-    streams: int = DEFAULT_STREAMS,
-    share: tuple[int, int] = (0, 1),
-    progress: Callable[[int], object] = lambda targets: None,
-) -> Float[np.ndarray, " direction"]:
-    """Each direction's loss in nats, with every target counted once.
+class Scorer(NamedTuple):
+    reader: WindowReader
+    softmax: FullSoftmax
 
-    `share` is (this process, processes): each reads its own streams, and all get the total.
-    """
-    lanes, totals = Lanes.in_order(text, streams), np.zeros(2)
-    chunks = _chunks(network, lanes.share(*share), policy, head.chunk)
-    # The head is a collective, so a process that runs out keeps calling it, with nothing.
-    busiest = 2 * int(lanes.share(0, share[1]).lengths.sum())
-    nothing = _Targets(np.empty((0, network.config.lstm.dim), np.float32), *np.empty((4, 0), int))
-    for _ in range(-(-busiest // head.chunk)):
-        chunk = next(chunks, nothing)
-        totals += np.bincount(
-            chunk.direction, head.losses(chunk.hidden, target_ids(chunk.types)), 2
-        )
-        progress(len(chunk.types))
-    return totals if share[1] == 1 else np.sum(gather(totals.tolist()), axis=0)
+    def total_losses(
+        self,
+        text: Sentences,
+        target_ids: TargetIds,
+        policy: StatePolicy,
+        streams: int = DEFAULT_STREAMS,
+        shard: tuple[int, int] = (0, 1),
+        progress: Callable[[int], object] = lambda targets: None,
+    ) -> Float[np.ndarray, " direction"]:
+        """Returns each direction's loss in nats, with every target counted once.
+
+        `shard` is (this process, processes): each reads its own streams, and all get the total.
+        """
+        lanes, totals, size = Lanes.in_order(text, streams), np.zeros(2), self.softmax.chunk
+        chunks = _chunks(self.reader, lanes.shard(*shard), policy, size)
+        # The softmax is a collective, so a process that runs out of text keeps calling it.
+        busiest = 2 * int(lanes.shard(0, shard[1]).lengths.sum())
+        no_hidden = np.empty((0, self.reader.config.lstm.dim), np.float32)
+        for _ in range(-(-busiest // size)):
+            chunk = next(chunks, _Targets(no_hidden, *np.empty((4, 0), int)))
+            losses = self.softmax.losses(chunk.hidden, target_ids(chunk.types))
+            totals += np.bincount(chunk.direction, losses, 2)
+            progress(len(chunk.types))
+        return totals if shard[1] == 1 else np.sum(gather(totals.tolist()), axis=0)
+
+    def log_probabilities(
+        self, text: Sentences, target_ids: TargetIds, policy: StatePolicy
+    ) -> list[Float[np.ndarray, "direction words+1"]]:
+        """For a sentence of n words, entry i scores word i, and entry n the closing marker."""
+        starts, scores = running_total(text.lengths + 1), np.empty((2, text.targets), np.float32)
+        for chunk in _chunks(self.reader, Lanes.packed(text), policy, self.softmax.chunk):
+            words = text.lengths[chunk.sentence]
+            mirrored = (chunk.direction == 1) & (chunk.place < words)
+            place = np.where(mirrored, words - 1 - chunk.place, chunk.place)
+            losses = self.softmax.losses(chunk.hidden, target_ids(chunk.types))
+            scores[chunk.direction, starts[chunk.sentence] + place] = -losses
+        return np.split(scores, starts[1:-1], axis=1)
 
 
-def log_probabilities(
-    network: Network, head: Head, text: Sentences, target_ids: TargetIds, policy: StatePolicy
-) -> list[Float[np.ndarray, "direction words+1"]]:
-    """For each sentence of n words: entry i scores word i, and entry n the closing marker."""
-    starts, scores = running_total(text.lengths + 1), np.empty((2, text.targets), np.float32)
-    for chunk in _chunks(network, Lanes.packed(text), policy, head.chunk):
-        words = text.lengths[chunk.sentence]
-        mirrored = (chunk.direction == 1) & (chunk.place < words)
-        entry = starts[chunk.sentence] + np.where(mirrored, words - 1 - chunk.place, chunk.place)
-        scores[chunk.direction, entry] = -head.losses(chunk.hidden, target_ids(chunk.types))
-    return np.split(scores, starts[1:-1], axis=1)
+def target_ids(vocabulary: Vocabulary, text: Sentences) -> TargetIds:
+    return vocabulary.ids(map(text.spellings.word, range(len(text.spellings)))).__getitem__
 
 
 def perplexities(totals: np.ndarray, targets: int) -> tuple[float, float, float]:
-    """Of both directions (the exponential of their mean loss), forward, and backward."""
+    """Returns the perplexity of the two directions' mean loss, then each direction's own."""
     with np.errstate(over="ignore"):
         both, forward, backward = np.exp(np.array([totals.mean(), *totals]) / targets).tolist()
     return both, forward, backward
 
 
-def _chunks(network: Network, lanes: Lanes, policy: StatePolicy, size: int) -> Iterator[_Targets]:
-    """Full chunks, but for the last: each costs a pass over the whole table."""
+def _chunks(
+    reader: WindowReader, lanes: Lanes, policy: StatePolicy, size: int
+) -> Iterator[_Targets]:
+    """Each chunk costs a pass over the whole table, so all but the last are filled to `size`."""
     waiting: list[_Targets] = []
-    for window in network.read(lanes, policy):
+    for window in reader.read(lanes, policy):
         for d in (0, 1):
             direction = np.full(len(window.place), d)
             hidden, types = window.layers[-1][d], window.targets[d]

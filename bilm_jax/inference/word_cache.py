@@ -1,4 +1,4 @@
-"""Encoded words, remembered; a word not seen before is encoded from its characters."""
+"""A cache of the encoder's output for each word, since a frozen encoder needs no context."""
 
 import threading
 from functools import partial
@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bilm_jax.model.compute import Compute
 from bilm_jax.model.encoder import Encoder
+from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import PADDING, Spellings, columns_needed
 
 _CACHE_BYTES = 256 << 20

@@ -9,8 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-import bilm_jax
-from bilm_jax.locations import bundled
+from bilm_jax.io.paths import bundled
 
 _WORKERS = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
 
@@ -24,7 +23,7 @@ def make_bundle(extra: str) -> bytes:
     requirements = "".join(f"{line}\n" for line in _pinned(extra)).encode()
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
-        archive.add(Path(bilm_jax.__file__).parent, "bilm_jax", filter=source_only)
+        archive.add(Path(__file__).parents[1], "bilm_jax", filter=source_only)
         for folder in ("configs", "data", "launch"):
             archive.add(bundled(folder), folder)
         entry = tarfile.TarInfo("requirements.txt")

@@ -12,8 +12,8 @@ from typing import Literal
 from bilm_jax.config.keys import settings_of
 from bilm_jax.config.loading import load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.locations import bundled
-from bilm_jax.training.signals import Signals
+from bilm_jax.io.paths import bundled
+from bilm_jax.runtime.signals import Signals
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
 

@@ -5,20 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from bilm_jax.cluster.mesh import DIVIDED, make_mesh
-from bilm_jax.cluster.table import TableLayout
 from bilm_jax.corpus.negatives import draw_negatives
-from bilm_jax.model.compute import Compute
-from bilm_jax.model.recurrence import TIME_LOOP
+from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.lstm.cell import TIME_LOOP
+from bilm_jax.parallel.mesh import SHARDED, make_mesh
+from bilm_jax.parallel.table import TableLayout
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.batches import BatchShape
-from bilm_jax.training.loop import Requests
+from bilm_jax.training.policy import Flags
 from bilm_jax.training.state import StateLayout
 from bilm_jax.training.step import make_step
 
@@ -35,24 +34,26 @@ class Collective:
     in_time_loop: bool
 
 
-def lower_step(shape: BatchShape, devices: Sequence[Any], compute: Compute, **options: Any) -> Any:
+def lower_step(
+    shape: BatchShape, devices: Sequence[jax.Device], compute: Compute
+) -> jax.stages.Lowered:
     table, config = TableLayout(make_mesh(devices), shape.vocabulary), shape.config
     ids = np.zeros((2, config.train.unroll, shape.microbatch_rows), np.int32)
     draw = partial(draw_negatives, shape.vocabulary, config.softmax.negatives or 0, 0, 0)
     batch = shape.assemble(0, 0, Spellings.of(["a"]), ids, ids, draw)
-    sharding = NamedSharding(table.mesh, DIVIDED)
+    sharding = NamedSharding(table.mesh, SHARDED)
 
-    def stacked(count: int, x: Any) -> jax.ShapeDtypeStruct:
+    def stacked(count: int, x: np.ndarray) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count * len(devices), *x.shape), x.dtype, sharding=sharding)
 
     batch = jax.tree.map(partial(stacked, config.cluster.microbatches), batch)
-    inputs = batch, stacked(1, np.array(Requests(), np.int32))
-    traced = make_step(shape, table, compute).trace(StateLayout(config, table).abstract, *inputs)
-    return traced.lower(**options)
+    inputs = batch, stacked(1, np.array(Flags(), np.int32))
+    return make_step(shape, table, compute).lower(StateLayout(config, table).abstract, *inputs)
 
 
-def memory_needed(compiled: Any) -> int:
+def memory_needed(compiled: jax.stages.Compiled) -> int:
     use = compiled.memory_analysis()
+    assert use is not None
     arrays = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return int(arrays + use.temp_size_in_bytes + use.generated_code_size_in_bytes)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from bilm_jax.errors import Exit
 from bilm_jax.launch.command import TrainCommand, restart_until_settled, verdict
 from bilm_jax.launch.preflight import check_run
-from bilm_jax.training.signals import Signals, catch_signals
+from bilm_jax.runtime.signals import Signals, catch_signals
 
 _GRACE_S = 10  # for the others to end by themselves, and say why, once one has ended
 _PR_SET_PDEATHSIG = 1

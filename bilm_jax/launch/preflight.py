@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 from bilm_jax.config.loading import load_config
 from bilm_jax.errors import BilmError
+from bilm_jax.formats.opening import is_downloaded
+from bilm_jax.io.paths import exists, gcs, is_remote, locate
+from bilm_jax.io.retries import first_line, transient_cause
 from bilm_jax.launch.command import TrainCommand
-from bilm_jax.locations import exists, gcs, is_remote, locate
-from bilm_jax.retries import first_line, transient_cause
-from bilm_jax.storage.models import is_downloaded
-from bilm_jax.storage.run import Run
-from bilm_jax.training.request import check_devices, wanted_record
+from bilm_jax.runs.run import Run
+from bilm_jax.training.settings import check_devices, wanted_record
 
 _BUCKET_TIMEOUT_S = 20
 
@@ -51,7 +51,7 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
     config = load_config(train.config, train.assignments)
     if visible(train.data) and visible(train.out):
         run = Run(train.out)
-        record = wanted_record(train.config, train.data, run, train.assignments, train.init_from)
+        record = wanted_record(train.config, train.assignments, train.data, run, train.init_from)
         config, model = record.config, _inputs(train).get("--init-from")
         if model and not run.steps() and visible(model) and not exists(locate(model)):
             raise BilmError(f"--init-from {model}: no such model.")

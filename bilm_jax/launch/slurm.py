@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from bilm_jax.errors import BilmError, Exit
+from bilm_jax.io.paths import is_remote, locate
 from bilm_jax.launch.command import TrainCommand, render, require_program, submit
 from bilm_jax.launch.preflight import check_run
-from bilm_jax.locations import is_remote, locate
 
 _GPU_OPTION = re.compile(r"--(gpus[-=]|gres=(.*,)?gpu)")
 

@@ -4,9 +4,12 @@ import math
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bilm_jax.errors import BilmError
+
+if TYPE_CHECKING:
+    import jax
 
 _MOST_CHIPS = 8192
 
@@ -36,7 +39,7 @@ class Target:
     name: str
     chip: Chip
     chips: int
-    devices: list[Any] | None
+    devices: "list[jax.Device] | None"
     """What to compile for, where that is possible without the hardware."""
 
 
@@ -56,7 +59,7 @@ def find_target(name: str) -> Target:
     return Target(name, _CHIPS[match[1]], chips, None if match[1] == "h100" else _tpu_devices(name))
 
 
-def _tpu_devices(name: str) -> list[Any] | None:
+def _tpu_devices(name: str) -> "list[jax.Device] | None":
     from importlib.util import find_spec
 
     from jax.experimental import topologies
@@ -72,11 +75,11 @@ def _tpu_devices(name: str) -> list[Any] | None:
 def _local() -> Target:
     import jax
 
-    from bilm_jax.cluster.mesh import compute_for
-    from bilm_jax.cluster.speed import product_rate
+    from bilm_jax.ops.compute import compute_for
+    from bilm_jax.ops.speed import matmul_rate
 
     devices = jax.local_devices()
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", host)
-    rate = product_rate(compute_for(devices[0], "auto"))
+    rate = matmul_rate(compute_for(devices[0], "auto"))
     return Target("local", Chip(memory, rate, math.inf, 10e9), len(devices), devices)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
+from bilm_jax.io.paths import is_remote, locate
 from bilm_jax.launch import tpu_watcher
 from bilm_jax.launch.bundle import make_bundle
 from bilm_jax.launch.command import TrainCommand, parse_environment, render, require_program
@@ -16,8 +17,7 @@ from bilm_jax.launch.preflight import check_remote_paths, check_run
 from bilm_jax.launch.slices import Phase, Slice
 from bilm_jax.launch.tpu_record import TpuRecord, launch_folder, record_url
 from bilm_jax.launch.tpu_watcher import Watcher
-from bilm_jax.locations import is_remote, locate
-from bilm_jax.training.signals import Signals, catch_signals
+from bilm_jax.runtime.signals import Signals, catch_signals
 
 _BUNDLE = "bilm-jax.tar.gz"
 

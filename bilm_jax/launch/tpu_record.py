@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass, field
 
 from bilm_jax.errors import DamagedError
-from bilm_jax.formats import check_stamp, stamp
+from bilm_jax.io.manifests import check_stamp, stamp
 from bilm_jax.launch.gcloud import download, upload
 from bilm_jax.launch.slices import Slice
 

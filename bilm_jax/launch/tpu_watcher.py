@@ -13,7 +13,7 @@ from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.launch.command import verdict
 from bilm_jax.launch.slices import Description, Phase
 from bilm_jax.launch.tpu_record import Reports, TpuRecord
-from bilm_jax.training.signals import Signals
+from bilm_jax.runtime.signals import Signals
 
 POLL_S = 30.0
 # Patience is counted in polls, so that a laptop's sleep uses none of it up.

@@ -4,27 +4,29 @@ Both directions lie along the first axis of every array. Each sees its words in 
 order, so the backward model is the forward one with other weights and reversed text.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jax.nn.initializers import constant
+from jaxtyping import Array, Key, PRNGKeyArray
 
 from bilm_jax.config.schema import LSTMConfig, ModelConfig
-from bilm_jax.model.cell import LSTMState
-from bilm_jax.model.compute import Compute
 from bilm_jax.model.encoder import Encoder
-from bilm_jax.model.recurrence import Kernels, Restarts, Sequence, run_layer
-from bilm_jax.model.unrolled import MOST_POSITIONS, run_unrolled
-from bilm_jax.model.weights import WeightSource, constant, glorot, parameter
+from bilm_jax.model.weights import WeightSource, glorot, parameter
+from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.lstm import lstm
+from bilm_jax.ops.lstm.cell import Activations, Kernels, LSTMState
+from bilm_jax.ops.lstm.scan import Restarts, run_with_restarts
 
 State = tuple[LSTMState, ...]
-Dropout = Callable[[Sequence, int], Sequence]
+Dropout = Callable[[Activations, int], Activations]
 
 
 class LSTMLayer(nnx.Module):
     def __init__(self, source: WeightSource, name: str, config: LSTMConfig) -> None:
+        self.config = config
         dim, cells, gates = config.dim, config.cells, 4 * config.cells
         halves = glorot(2 * dim, gates)  # bilm-tf draws both kernels as one [x, h] matrix
         self.input = parameter(source, f"{name}.input_kernel", (2, dim, gates), halves)
@@ -36,9 +38,14 @@ class LSTMLayer(nnx.Module):
             else None
         )
 
-    def kernels(self) -> Kernels:
+    def __call__(
+        self, x: Activations, state: LSTMState, compute: Compute, restarts: Restarts | None = None
+    ) -> tuple[Activations, LSTMState]:
         projection = None if self.projection is None else self.projection[...]
-        return Kernels(self.input[...], self.recurrent[...], self.bias[...], projection)
+        kernels = Kernels(self.input[...], self.recurrent[...], self.bias[...], projection)
+        if restarts is not None:
+            return run_with_restarts(self.config, compute, kernels, x, state, restarts)
+        return lstm(self.config, compute, kernels, x, state, implementation=compute.lstm)
 
 
 class BiLM(nnx.Module):
@@ -51,22 +58,18 @@ class BiLM(nnx.Module):
 
     def __call__(
         self,
-        x: Sequence,
+        x: Activations,
         state: State,
         compute: Compute,
         dropout: Dropout = lambda x, site: x,
-        restarts: Restarts | None = None,
-    ) -> tuple[list[Sequence], State]:
-        """From encoded words to each layer's output, and the state after the last position."""
-        config, outputs, states = self.config.lstm, [], []
+        restarts: Sequence[Restarts] | None = None,
+    ) -> tuple[list[Activations], State]:
+        """Reads encoded words. Returns each layer's output, and the state after the last word."""
+        outputs, states = [], []
         for i, layer in enumerate(self.layers):
             x = dropout(x, i)
-            own = restarts and restarts._replace(state=restarts.state[i])
-            if compute.unroll and own is None and x.shape[1] <= MOST_POSITIONS:
-                y, final = run_unrolled(config, compute, layer.kernels(), x, state[i])
-            else:
-                y, final = run_layer(config, compute, layer.kernels(), x, state[i], own)
-            x = y + x if config.residual and i > 0 else y
+            y, final = layer(x, state[i], compute, restarts[i] if restarts else None)
+            x = y + x if self.config.lstm.residual and i > 0 else y
             outputs.append(x)
             states.append(final)
         outputs[-1] = dropout(x, len(self.layers))
@@ -80,10 +83,10 @@ def zero_state(config: LSTMConfig, rows: int) -> State:
     )
 
 
-def row_dropout(rate: float, row_keys: PRNGKeyArray) -> Dropout:
-    """Each row's masks come from its own key, whichever rows share its device."""
+def row_dropout(rate: float, row_keys: Key[Array, " rows"]) -> Dropout:
+    """Each row's masks come from its own key, so they do not depend on the sharding."""
 
-    def dropout(x: Sequence, site: int) -> Sequence:
+    def dropout(x: Activations, site: int) -> Activations:
         def mask(key: PRNGKeyArray) -> Array:
             shape = (*x.shape[:2], x.shape[3])
             return jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, shape)

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 
 class ScalarMix(nnx.Module):
-    """`gamma * sum(softmax(scalars) * layers)`.
+    """A learned mix of a biLM's layers: `gamma * sum(softmax(scalars) * layers)`.
 
     With `layer_norm`, each layer's vector for each word is first given mean 0 and variance 1.
     `penalty()` is `l2 * sum(scalars ** 2)`: added to a loss, it draws the mix toward the average.
@@ -19,14 +19,15 @@ class ScalarMix(nnx.Module):
 
     def __call__(
         self,
-        layers: Float[Array, "*batch layers words dim"],
-        mask: Bool[Array, "*batch words"] | None = None,
+        layers: Float[ArrayLike, "*batch layers words dim"],
+        mask: Bool[ArrayLike, "*batch words"] | None = None,
     ) -> Float[Array, "*batch words dim"]:
+        layers = jnp.asarray(layers)
         if self.layer_norm:
             variance = jnp.var(layers, axis=-1, keepdims=True)
             layers = jax.nn.standardize(layers, variance=variance, epsilon=1e-12)
         mixed = self.gamma[...] * (layers * self.weights()[:, None, None]).sum(axis=-3)
-        return mixed if mask is None else mixed * mask[..., None]
+        return mixed if mask is None else mixed * jnp.asarray(mask)[..., None]
 
     def weights(self) -> Float[Array, " layers"]:
         return jax.nn.softmax(self.scalars[...])

@@ -1,36 +1,40 @@
 """The softmax that both directions share, sampled for training and full for scoring."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
+from jax.nn.initializers import constant
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bilm_jax.model.compute import Compute, matmul
-from bilm_jax.model.weights import WeightSource, constant, normal, parameter, stored
+from bilm_jax.model.weights import WeightSource, normal, parameter, stored
+from bilm_jax.ops.compute import Compute, linear
 
 _CHUNK_WORDS = {False: 2048, True: 32768}
 
 
 class Candidates(NamedTuple):
-    """Words to be scored: their rows of a `Softmax`, and what is taken off their logits."""
+    """Words to be scored."""
 
-    rows: Any
-    log_expected: Any
+    ids: Int[Array | np.ndarray, "*draws words"]
+    """Their indices in a `Softmax`."""
+    log_expected: Float[Array | np.ndarray, "*draws words"]
+    """The log of each word's expected count in the draw, which is subtracted from its logit."""
 
 
 class Softmax(nnx.Module):
-    """A whole table, one device's share of it, or the rows that a step uses."""
+    """A whole table, one device's shard of it, or the words that a step uses."""
 
     def __init__(self, source: WeightSource, words: int, dim: int) -> None:
         self.table = parameter(source, "softmax.table", (words, dim), normal(dim))
         self.bias = parameter(source, "softmax.bias", (words,), constant(0))
 
     @classmethod
-    def fresh_rows(cls, key: PRNGKeyArray, ids: Int[Array, " vocab"], dim: int) -> "Softmax":
-        """A word's first weights depend on its id alone, not on how the table is divided."""
+    def fresh_shard(cls, key: PRNGKeyArray, ids: Int[Array, " vocab"], dim: int) -> "Softmax":
+        """A word's first weights depend on its id alone, not on how the table is sharded."""
         table = lax.map(
             lambda i: normal(dim)(jax.random.fold_in(key, i), (dim,)),
             ids,
@@ -39,42 +43,42 @@ class Softmax(nnx.Module):
         arrays = {"softmax.table": table, "softmax.bias": jnp.zeros(len(ids))}
         return cls(stored(arrays), len(ids), dim)
 
-    def sampled_losses(
+    def __call__(
         self,
         hidden: Float[Array, "*draws words dim"],
         targets: Candidates,
         negatives: Candidates,
         compute: Compute,
     ) -> Float[Array, "*draws words"]:
-        """Each target against its draw's negatives. With the whole vocabulary as negatives and
-        nothing taken off, this is the full softmax."""
+        """Returns each target's loss against its draw's negatives. With the whole vocabulary as
+        negatives and no correction, this is the full softmax."""
         table, bias = self.table[...], self.bias[...]
-        true = self.logits(hidden, targets.rows) - targets.log_expected
-        offsets = bias[negatives.rows] - negatives.log_expected
-        false = matmul(compute, hidden, table[negatives.rows].mT) + offsets[..., None, :]
-        false = jnp.where(targets.rows[..., None] == negatives.rows[..., None, :], -jnp.inf, false)
+        true = self.logits(hidden, jnp.asarray(targets.ids)) - targets.log_expected
+        offsets = bias[negatives.ids] - negatives.log_expected
+        false = linear(compute, hidden, table[negatives.ids].mT) + offsets[..., None, :]
+        false = jnp.where(targets.ids[..., None] == negatives.ids[..., None, :], -jnp.inf, false)
         shift = lax.stop_gradient(jnp.maximum(true, false.max(axis=-1)))
         total = jnp.exp(true - shift) + jnp.exp(false - shift[..., None]).sum(axis=-1)
         return jnp.log(total) + shift - true
 
     def logits(
-        self, hidden: Float[Array, "*words dim"], rows: Int[Array, "*words"]
+        self, hidden: Float[Array, "*words dim"], ids: Int[Array, "*words"]
     ) -> Float[Array, "*words"]:
-        return (hidden * self.table[...][rows]).sum(axis=-1) + self.bias[...][rows]
+        return (hidden * self.table[...][ids]).sum(axis=-1) + self.bias[...][ids]
 
     def log_normaliser(
-        self, hidden: Float[Array, "words dim"], real_rows: Array, compute: Compute
+        self, hidden: Float[Array, "words dim"], real_words: Array, compute: Compute
     ) -> Float[Array, " words"]:
-        """logsumexp over the first `real_rows` rows, a chunk at a time."""
+        """Returns the logsumexp over the table's first `real_words` words, a chunk at a time."""
         table, bias = self.table[...], self.bias[...]
         size = min(len(table), _CHUNK_WORDS[compute.accelerator])
 
         def add_chunk(i: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
             start = jnp.minimum(i * size, len(table) - size)  # the last chunk overlaps
-            rows = start + jnp.arange(size)
-            counted = (rows >= i * size) & (rows < real_rows)
+            ids = start + jnp.arange(size)
+            counted = (ids >= i * size) & (ids < real_words)
             offsets = jnp.where(counted, lax.dynamic_slice_in_dim(bias, start, size), -jnp.inf)
-            logits = compute.product(hidden, lax.dynamic_slice_in_dim(table, start, size).T)
+            logits = compute.matmul(hidden, lax.dynamic_slice_in_dim(table, start, size).T)
             logits += offsets
             shift = jnp.maximum(so_far[0], logits.max(axis=1))
             total = jnp.exp(logits - shift[:, None]).sum(axis=1)

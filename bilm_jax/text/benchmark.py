@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.locations import bundled, cache_folder, new_folder, sha256
+from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.paths import bundled, sha256
 
 PREFIX = "benchmark:"
 
@@ -52,20 +52,19 @@ def open_benchmark(text: str) -> Benchmark:
         raise BilmError(f"{local}: no such archive or folder.")
     if local and path.is_dir():
         return Benchmark(recipe, path)
-    folder = cache_folder("benchmarks") / f"lm1b-{recipe['sha256'][:12]}"
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            if not local:
-                from bilm_jax.downloads import download
 
-                path = download(recipe["url"], recipe["sha256"])
-            elif sha256(path) != recipe["sha256"]:
-                raise DamagedError(
-                    f"{local} does not match the checksum of the benchmark's archive. Download it "
-                    "again or, if you repacked it, unpack it and name the folder."
-                )
-            _unpack(path, folder, {*_names(recipe, "train"), *_names(recipe, "heldout")})
-    return Benchmark(recipe, folder)
+    def unpack(folder: Path) -> None:
+        from bilm_jax.io.downloads import download
+
+        if local and sha256(path) != recipe["sha256"]:
+            raise DamagedError(
+                f"{local} does not match the checksum of the benchmark's archive. Download it "
+                "again or, if you repacked it, unpack it and name the folder."
+            )
+        archive = path if local else download(recipe["url"], recipe["sha256"])
+        _unpack(archive, folder, {*_names(recipe, "train"), *_names(recipe, "heldout")})
+
+    return Benchmark(recipe, cached_folder("benchmarks", f"lm1b-{recipe['sha256'][:12]}", unpack))
 
 
 def _names(recipe: dict[str, Any], part: str) -> list[str]:
@@ -74,13 +73,13 @@ def _names(recipe: dict[str, Any], part: str) -> list[str]:
 
 
 def _unpack(archive: Path, folder: Path, names: set[str]) -> None:
-    log.info(f"Unpacking {archive} to {folder}")
+    log.info(f"Unpacking {archive} to {folder.parent}")
     try:
-        with new_folder(folder, "") as draft, tarfile.open(archive, "r|gz") as members:
+        with tarfile.open(archive, "r|gz") as members:
             for member in members:
                 name = PurePosixPath(member.name).name
                 if name in names and member.isfile() and (source := members.extractfile(member)):
-                    with (draft / name).open("wb") as target:
+                    with (folder / name).open("wb") as target:
                         shutil.copyfileobj(source, target, 1 << 20)
     except (tarfile.TarError, zlib.error) as error:
         raise DamagedError(f"{archive} cannot be unpacked: {error}") from None

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import PathLike, is_remote, locate
+from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text import benchmark
 from bilm_jax.text.reader import ReadOptions, read_records
+
+Texts = PathLike | Sequence[PathLike]
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class Source:
     repeatable: bool = True
 
 
+def as_list(texts: Texts) -> list[str]:
+    return [os.fspath(x) for x in ([texts] if isinstance(texts, str | os.PathLike) else texts)]
+
+
 def find_sources(
-    texts: Sequence[PathLike], options: ReadOptions, benchmark_part: str = "heldout"
+    texts: Texts, options: ReadOptions, benchmark_part: str = "heldout"
 ) -> list[Source]:
     """Checks that everything named exists before anything is read. A file counts once."""
     sources: dict[str, Source] = {}
-    for text in [os.fspath(text) for text in texts]:
+    for text in as_list(texts):
         if text == "-":
             read = partial(read_records, sys.stdin.buffer, "standard input", options)
             sources[text] = Source("standard input", read, repeatable=False)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from etils import epath
 
 from bilm_jax.errors import DamagedError
-from bilm_jax.locations import PathLike
+from bilm_jax.io.paths import PathLike
 
 Kind = Literal["whitespace", "words", "sentencepiece"]
 MODEL_FILE = "tokenizer.model"

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.locations import PathLike, locate
+from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.reader import read_lines
 

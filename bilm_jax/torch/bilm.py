@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bilm_jax.config.schema import ModelConfig
-from bilm_jax.storage.stored_model import Arrays
+from bilm_jax.formats.stored_model import Arrays
 
 State = Sequence[tuple[Tensor, Tensor]]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bilm_jax.errors import BilmError, require_choice
-from bilm_jax.locations import PathLike
-from bilm_jax.storage.models import open_export
+from bilm_jax.formats.opening import open_export
+from bilm_jax.io.paths import PathLike
 from bilm_jax.text import sentence_lists
 from bilm_jax.text.characters import BOS, EOS, PADDING, marker_ids
 from bilm_jax.text.passage import warm_passage

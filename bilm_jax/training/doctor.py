@@ -12,14 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from bilm_jax.cluster import processes
-from bilm_jax.cluster.mesh import AXIS, COPIED
-from bilm_jax.cluster.watchdog import Watchdog
 from bilm_jax.errors import BilmError
-from bilm_jax.locations import exists, is_remote, read_file, replace_file
-from bilm_jax.storage.run import Run
-from bilm_jax.training.job import join_job, make_layout, open_start
-from bilm_jax.training.request import Request
+from bilm_jax.io.paths import exists, is_remote, read_file, replace_file
+from bilm_jax.parallel.mesh import AXIS, REPLICATED
+from bilm_jax.runs.run import Run
+from bilm_jax.runtime import processes
+from bilm_jax.runtime.watchdog import Watchdog
+from bilm_jax.training.job import Job
 from bilm_jax.training.saving import Saver
 from bilm_jax.training.state import StateLayout
 
@@ -44,17 +43,15 @@ class Checkup:
     restore_s: float
 
 
-def examine(request: Request) -> Checkup:
+def examine(job: Job) -> Checkup:
     """Works in a scratch folder inside the run's, and leaves the run itself as it is."""
-    watchdog = join_job(request)
+    watchdog, layout = job.watchdog, job.layout
     with watchdog.expect("checking the cluster"):
-        request, _ = open_start(request)
-        layout = make_layout(request)
-        own = [socket.gethostname(), jax.local_device_count(), jax.local_devices()[0].device_kind]
+        own = socket.gethostname(), jax.local_device_count(), jax.local_devices()[0].device_kind
         hosts = [Host(*host) for host in processes.gather(own)]
         parameters = sum(x.size for x in jax.tree.leaves(layout.abstract.model))
         all_reduce_s = _time_all_reduce(layout.table.mesh, parameters)
-        with _scratch_run(request.run) as scratch:
+        with _scratch_run(job.run) as scratch:
             _check_sharing(scratch, hosts, watchdog.timeout_s)
             storage = _time_checkpoint(scratch, layout, watchdog)
     return Checkup(hosts, 4 * parameters, all_reduce_s, *storage)
@@ -99,14 +96,14 @@ def _check_sharing(scratch: Run, hosts: list[Host], patience_s: float) -> None:
 
 
 def _time_all_reduce(mesh: Mesh, size: int) -> float:
-    """Of `size` float32 values on each device, as in a step's sum of the dense gradients."""
-    values = jax.jit(partial(jnp.ones, size), out_shardings=NamedSharding(mesh, COPIED))()
+    """Times an all-reduce of `size` float32 values, like that of a step's dense gradients."""
+    values = jax.jit(partial(jnp.ones, size), out_shardings=NamedSharding(mesh, REPLICATED))()
     summed = jax.shard_map(
         partial(jax.lax.psum, axis_name=AXIS),
         mesh=mesh,
-        in_specs=COPIED,
-        out_specs=COPIED,
-        check_vma=False,  # or JAX, knowing the copies to be equal, would multiply instead
+        in_specs=REPLICATED,
+        out_specs=REPLICATED,
+        check_vma=False,  # or JAX, knowing the replicas to be equal, would multiply instead
     )
     all_reduce = jax.jit(summed)
     total = float(all_reduce(values).addressable_data(0)[-1])
@@ -118,7 +115,7 @@ def _time_all_reduce(mesh: Mesh, size: int) -> float:
 def _time_checkpoint(
     scratch: Run, layout: StateLayout, watchdog: Watchdog
 ) -> tuple[int, float, float, float]:
-    saver, state = Saver(scratch, layout, watchdog), jax.block_until_ready(layout.fresh())
+    saver, state = Saver(scratch, layout, watchdog, keep=1), jax.block_until_ready(layout.fresh())
     size = sum(shape.size * shape.dtype.itemsize for shape in layout.stored_shapes().values())
     pause_s = _seconds(partial(saver.save, state, 0, {}, {}))
     save_s = pause_s + _seconds(saver.wait)

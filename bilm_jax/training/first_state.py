@@ -4,11 +4,11 @@ import logging
 
 import numpy as np
 
-from bilm_jax.cluster.mesh import copied
 from bilm_jax.corpus.store import Corpus
-from bilm_jax.storage.stored_model import Arrays, StoredModel
+from bilm_jax.formats.stored_model import Arrays, StoredModel, has_adagrad_state
+from bilm_jax.parallel.mesh import replicate
 from bilm_jax.text.vocabulary import Vocabulary
-from bilm_jax.training.state import StateLayout, TrainState
+from bilm_jax.training.state import StateLayout, TrainState, is_table
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def first_state(layout: StateLayout, corpus: Corpus, model: StoredModel | None) 
         weights["softmax.bias"] = np.log(corpus.frequencies).astype(np.float32)
     if model:
         weights |= model.weights
-        if model.read_accumulators and config.optimizer.name == "adagrad":
+        if model.read_accumulators and has_adagrad_state(layout.abstract.named()):
             accumulators = model.read_accumulators()
         if model.read_softmax:
             old, softmax = model.read_softmax()
@@ -30,14 +30,13 @@ def first_state(layout: StateLayout, corpus: Corpus, model: StoredModel | None) 
     given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
     arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}
     for name, x in given.items():
-        arrays[name] = (
-            layout.table.place(x) if ".softmax." in name else copied(layout.table.mesh, x)
-        )
+        arrays[name] = layout.table.place(x) if is_table(name) else replicate(layout.table.mesh, x)
     return layout.from_named(arrays)
 
 
 def _carry_by_word(weights: Arrays, accumulators: Arrays, old: Vocabulary, new: Vocabulary) -> None:
-    """A new word was `<UNK>` until now, so it gets that row and a share of its probability."""
+    """A new word was `<UNK>` until now, so it starts from that embedding. The new words and
+    `<UNK>` split its probability equally."""
     rows = old.ids(new.words)
     unknown = rows == old.unk
     for name in ("softmax.table", "softmax.bias"):

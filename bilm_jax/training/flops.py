@@ -21,8 +21,8 @@ def lstm_flops(config: LSTMConfig) -> float:
 
 
 def step_flops(config: Config, vocabulary: int, parts: int, needs: Sequence[np.ndarray]) -> float:
-    """Matrix products of a batch in `parts` microbatches, over all devices. `needs` has the columns
-    of each distinct word, for some typical microbatches."""
+    """Returns the matmul FLOPs of a batch in `parts` microbatches, over all devices. `needs` has
+    the width of each distinct word, for some typical microbatches."""
     encoder, dim = config.model.encoder, config.model.lstm.dim
     encoding = np.mean([encoder_flops(encoder, dim, len(n), n.sum()) for n in needs])
     softmax = 2 * 2 * dim * (1 + (config.softmax.negatives or vocabulary - 1))

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from bilm_jax.cluster.processes import gather, is_leader, together
-from bilm_jax.cluster.watchdog import Watchdog
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.storage.checkpoints import Checkpoints, explain_failed_save
-from bilm_jax.storage.run import Run, best_step
+from bilm_jax.runs.checkpoints import Checkpoints, explain_failed_save
+from bilm_jax.runs.run import Run, best_step
+from bilm_jax.runtime.processes import gather, is_leader, together
+from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.state import StateLayout, TrainState
 
 # A background save needs a copy of the state. On CPU that is a second one in the same memory.
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class Saver:
     """All processes call its methods together."""
 
-    def __init__(self, run: Run, layout: StateLayout, watchdog: Watchdog) -> None:
-        self._run, self._layout, self._watchdog = run, layout, watchdog
+    def __init__(self, run: Run, layout: StateLayout, watchdog: Watchdog, keep: int) -> None:
+        self._run, self._layout, self._watchdog, self._keep = run, layout, watchdog, keep
         self._checkpoints = Checkpoints(run)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -54,7 +54,11 @@ class Saver:
         return None
 
     def save(
-        self, state: TrainState, step: int, facts: dict[str, Any], perplexities: dict[int, float]
+        self,
+        state: TrainState,
+        step: int,
+        metadata: dict[str, float],
+        perplexities: dict[int, float],
     ) -> None:
         """Returns as soon as `state` may change. Older checkpoints go once this one is whole."""
         self.wait()
@@ -76,7 +80,7 @@ class Saver:
         try:
             with self._watchdog.expect("starting a save"):
                 arrays = self._layout.to_stored(state)
-                wait = self._checkpoints.start_save(step, arrays, facts, copy=background)
+                wait = self._checkpoints.start_save(step, arrays, metadata, copy=background)
         except Exception as error:
             raise explain_failed_save(path, error) from error
         self._thread = threading.Thread(target=finish, args=[wait], name="save", daemon=True)
@@ -88,19 +92,19 @@ class Saver:
         if self._error is not None:
             raise self._error
 
-    def wait(self) -> None:
+    def join(self) -> None:
         if self._thread is not None:
             self._thread.join()
+
+    def wait(self) -> None:
+        self.join()
         self.check()
 
     def prune(self, perplexities: dict[int, float]) -> None:
         """Keeps the last few, and the one with the best held-out perplexity."""
         if is_leader():
             steps = self._run.steps()
-            kept = {
-                *steps[-self._layout.config.checkpoint.keep :],
-                best_step(perplexities, steps),
-            }
+            kept = {*steps[-self._keep :], best_step(perplexities, steps)}
             for step in steps:
                 if step not in kept:
                     self._checkpoints.delete(step)
@@ -113,8 +117,8 @@ class Saver:
 
     def _read(self, step: int) -> tuple[TrainState, dict[str, Any]]:
         checkpoints, shapes = self._checkpoints, self._layout.stored_shapes()
-        facts, arrays = together(
-            lambda: (checkpoints.facts(step), checkpoints.read(step, shapes)), DamagedError
+        metadata, arrays = together(
+            lambda: (checkpoints.metadata(step), checkpoints.read(step, shapes)), DamagedError
         )
-        together(lambda: checkpoints.verify(step, arrays, facts), DamagedError)
-        return self._layout.from_stored(arrays), facts
+        together(lambda: checkpoints.verify(step, arrays, metadata["checksums"]), DamagedError)
+        return self._layout.from_stored(arrays), metadata

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from bilm_jax.corpus import prepare as prepare_module
+from bilm_jax.corpus import building as prepare_module
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import reader
 from tests import reference, tiny
@@ -58,7 +58,7 @@ def test_zstd_several_sources_and_odd_paths(prepared, tmp_path):
     (folder / ".DS_Store").write_bytes(b"\0\0")
     (tmp_path / "last.txt").write_bytes(lines[4])
     corpus = prepared(folder, folder / "a [1]", tmp_path / "l*.txt")
-    assert corpus.report["blank_lines"] == 2
+    assert corpus.report.blank_lines == 2
     assert corpus.fingerprint == prepared(CLEAN).fingerprint
 
 
@@ -157,7 +157,7 @@ def test_the_report_and_penn_treebanks_unk(prepared, tmp_path):
         "heldout_in_training": 2,
         "heldout_oov_rate": 0.1,
     }
-    assert {key: corpus.report[key] for key in expected} == expected
+    assert {key: getattr(corpus.report, key) for key in expected} == expected
 
 
 @pytest.mark.parametrize("seed", range(6))

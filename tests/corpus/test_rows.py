@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bilm_jax.config.schema import TrainConfig
-from bilm_jax.corpus.rows import Rows
+from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.sentences import Sentences
 
 
@@ -29,7 +29,7 @@ def epoch(rows, number, own):
 @pytest.mark.parametrize("seed", range(8))
 def test_an_epoch_is_the_shuffled_text_once_less_a_part_of_a_batch(seed):
     sentences, text, train = random_case(seed)
-    rows, orders = Rows(text, train, seed), set()
+    rows, orders = RowReader(text, train, seed), set()
     for number in (0, 1, 5):
         inputs, targets = epoch(rows, number, range(train.global_batch))
         for d, (opening, closing) in enumerate([("<S>", "</S>"), ("</S>", "<S>")]):
@@ -50,17 +50,17 @@ def test_an_epoch_is_the_shuffled_text_once_less_a_part_of_a_batch(seed):
 def test_rows_do_not_depend_on_the_hosts_or_on_earlier_steps(seed):
     _, text, train = random_case(seed)
     batch = train.global_batch
-    whole = epoch(Rows(text, train, seed), 2, range(batch))
+    whole = epoch(RowReader(text, train, seed), 2, range(batch))
     for hosts in (2, 4):
         shares = [range(h * batch // hosts, (h + 1) * batch // hosts) for h in range(hosts)]
-        parts = [epoch(Rows(text, train, seed), 2, share) for share in shares]
+        parts = [epoch(RowReader(text, train, seed), 2, share) for share in shares]
         np.testing.assert_array_equal(np.concatenate(parts, axis=2), whole)
-    assert not np.array_equal(epoch(Rows(text, train, seed + 1), 2, range(batch)), whole)
+    assert not np.array_equal(epoch(RowReader(text, train, seed + 1), 2, range(batch)), whole)
 
 
 def test_without_shuffling_forward_reads_the_text_in_order_and_backward_from_its_end():
     text = Sentences.of([["a", "b"], ["c"], ["d", "e"]])
-    rows = Rows(text, TrainConfig(global_batch=2, unroll=2, shuffle=False), seed=3)
+    rows = RowReader(text, TrainConfig(global_batch=2, unroll=2, shuffle=False), seed=3)
     for number in (0, 1):
         targets = epoch(rows, number, range(2))[1].reshape(2, -1)
         assert [" ".join(map(text.spellings.word, x)) for x in targets] == [

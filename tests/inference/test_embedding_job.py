@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from bilm_jax.storage import vector_file
+from bilm_jax.formats import vector_file
 from tests import reference, tiny
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from bilm_jax.cluster.mesh import AXIS, DIVIDED, make_mesh
 from bilm_jax.launch.compiled import collectives
-from bilm_jax.model.recurrence import _over_time
+from bilm_jax.ops.lstm.scan import _over_time
+from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
 from tests import tiny
 
 
@@ -30,7 +30,7 @@ def test_a_collective_in_a_time_loop_would_be_found():
 
     mesh = make_mesh(jax.devices())
     sharded = jax.shard_map(
-        program, mesh=mesh, in_specs=DIVIDED, out_specs=DIVIDED, check_vma=False
+        program, mesh=mesh, in_specs=SHARDED, out_specs=SHARDED, check_vma=False
     )
     found = collectives(jax.jit(sharded).lower(jnp.ones((8, 3))).compile().as_text())
     assert sorted((one.in_time_loop, one.largest_array) for one in found) == [(False, 6), (True, 6)]

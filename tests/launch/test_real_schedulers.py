@@ -10,8 +10,7 @@ import sys
 
 import pytest
 
-from tests import tiny
-from tests.cluster import jobs
+from tests import jobs, tiny
 from tests.launch.commands import NASTY, PODS, TPU, TRAIN
 from tests.launch.slurm_cluster import Slurm
 from tests.namespaces import Network, needs_root_and

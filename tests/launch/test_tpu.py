@@ -15,6 +15,8 @@ from tests import tiny
 from tests.launch import fake_gcloud
 from tests.launch.commands import NASTY, RUN, TPU, TRAIN, assert_arrived
 
+pytestmark = pytest.mark.processes
+
 # It notes each start, and ends with the next code of its worker's plan, or else waits for SIGTERM.
 JOB = """
 cd "$FAKE_CLOUD"

@@ -1,15 +1,16 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 from bilm_jax.config.loading import load_config
+from bilm_jax.formats.stored_model import dense_shapes
 from bilm_jax.model.bilm import BiLM, row_dropout
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import fresh, named_arrays
-from bilm_jax.storage.stored_model import dense_shapes
 
 
 @pytest.mark.parametrize(
@@ -52,15 +53,15 @@ def test_every_initialiser(activation):
 
 
 def test_a_softmax_row_depends_on_its_id_alone():
-    whole = Softmax.fresh_rows(jax.random.key(0), np.arange(600), 64)
-    share = Softmax.fresh_rows(jax.random.key(0), np.arange(1, 600, 3), 64)
+    whole = Softmax.fresh_shard(jax.random.key(0), jnp.arange(600), 64)
+    share = Softmax.fresh_shard(jax.random.key(0), jnp.arange(1, 600, 3), 64)
     assert_drawn_from(whole.table[...], stats.norm(0, 1 / 8), "table")
     assert not whole.bias[...].any()
     np.testing.assert_array_equal(share.table[...], whole.table[...][1::3])
 
 
 def test_dropout_is_fresh_everywhere_and_follows_the_row():
-    keys, ones = jax.random.split(jax.random.key(0), 6), np.ones((2, 20, 6, 256), np.float32)
+    keys, ones = jax.random.split(jax.random.key(0), 6), jnp.ones((2, 20, 6, 256))
     masks = np.stack([row_dropout(0.1, keys)(ones, site) for site in range(3)])
     np.testing.assert_allclose(np.unique(masks), [0, 1 / 0.9], rtol=1e-6)
     assert (masks == 0).mean() == pytest.approx(0.1, abs=0.003)

@@ -1,7 +1,8 @@
 import shutil
 
-from tests import tiny
-from tests.cluster import jobs
+import pytest
+
+from tests import jobs, tiny
 
 
 def doctor_arguments(*arguments):
@@ -20,6 +21,7 @@ def test_it_measures_a_checkpoint_of_the_real_size_and_leaves_the_run_alone(
     assert files[0] == files[1]
 
 
+@pytest.mark.processes
 def test_it_names_hosts_that_do_not_share_the_folder(corpus, tmp_path):
     commands = [doctor_arguments(corpus, tmp_path / x, "cluster.timeout_s=5") for x in "ab"]
     for index, process in enumerate(jobs.start_by_hand(commands, tmp_path)):

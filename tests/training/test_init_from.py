@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.storage.models import open_model
+from bilm_jax.runs.opening import open_model
 from tests import reference, tiny
 
 SMALL = "train.global_batch=8", "train.unroll=5", "softmax.negatives=12"

@@ -1,15 +1,11 @@
-"""The fast recipe: its arithmetic, and that it resumes and shards like the paper's."""
+"""The fast recipe: it resumes and shards like the paper's."""
 
 import json
 
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-from bilm_jax.config.schema import OptimizerConfig
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.training import optimizers
 from tests import tiny
 
 FAST = (
@@ -21,42 +17,12 @@ FAST = (
 )
 
 
-def test_the_rate_rises_falls_and_then_stays():
-    config = OptimizerConfig(warmup_steps=4, decay_to=0.2, decay_steps=8)
-    factors = [optimizers.rate_factor(config, jnp.int32(step)) for step in (0, 1, 4, 8, 99)]
-    assert factors == pytest.approx([0.25, 0.5 * 0.9, 0.6, 0.2, 0.2])
-
-
-def test_dense_weights_follow_optax_adam():
-    config, random = OptimizerConfig(name="adam", betas=(0.8, 0.9)), np.random.default_rng(0)
-    adam, ours = optax.adam(0.1, 0.8, 0.9), jnp.ones(5)
-    theirs, state, slots = ours, adam.init(ours), optimizers.dense_slots(config, ours)
-    for step, gradient in enumerate(random.standard_normal((4, 5), np.float32)):
-        ours, slots = optimizers.update_dense(config, 0.5, jnp.int32(step), gradient, ours, slots)
-        change, state = adam.update(gradient, state)
-        theirs += change
-    np.testing.assert_allclose(ours, theirs, atol=1e-6)
-
-
-def test_a_row_has_one_accumulator_that_forgets():
-    config = OptimizerConfig(
-        name="adam", table_learning_rate=2, initial_accumulator=22, table_memory=0.5
-    )
-    rows = {"table": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
-    gradients = {"table": jnp.array([[1.0, 3], [0, 0]]), "bias": jnp.array([-5.0, 0])}
-    slots = optimizers.table_slots(config, rows)
-    rows, slots = optimizers.update_rows(config, 1, gradients, rows, slots)
-    np.testing.assert_allclose(slots["accumulators"]["table"], [16, 11])
-    np.testing.assert_allclose(rows["table"], [[-0.5, -1.5], [0, 0]], rtol=1e-6)
-    np.testing.assert_allclose(rows["bias"], [10 / 6, 0], rtol=1e-6)
-
-
 @pytest.fixture(scope="module")
 def fast(tmp_path_factory, corpus):
-    from bilm_jax.training.train import train
+    from bilm_jax import train
 
     run = tmp_path_factory.mktemp("fast") / "run"
-    assert train(str(tiny.CONFIG), corpus, run, FAST).exit == 0
+    assert train(str(tiny.CONFIG), corpus, run, overrides=FAST).state == "finished"
     return run
 
 
@@ -79,6 +45,7 @@ def test_it_resumes_exactly_and_an_extension_keeps_the_decay(fast, corpus, bilm,
     bilm(*changed).refuses("optimizer.decay_steps is 20")
 
 
+@pytest.mark.processes
 def test_one_device_in_microbatches_gives_the_run_of_four_devices(fast, corpus, tmp_path):
     settings = *FAST, "cluster.microbatches=2", "log.profile_steps=[3, 4]"
     command = tiny.train_arguments(corpus, tmp_path / "run", *settings)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from bilm_jax.config import loading
-from bilm_jax.model.compute import Compute
-from bilm_jax.training import job
+from bilm_jax.ops.compute import Compute
+from bilm_jax.training import trainer
 from tests import reference, tiny
 
 
@@ -155,7 +155,7 @@ def test_the_accelerators_form_of_the_run_agrees_and_resumes_exactly(
     trained, corpus, bilm, tmp_path, monkeypatch
 ):
     """Its kernels, and its step in flight, on the CPU."""
-    monkeypatch.setattr(job, "compute_for", lambda *_: Compute("float32", accelerator=True))
+    monkeypatch.setattr(trainer, "compute_for", lambda *_: Compute("float32", accelerator=True))
     assert bilm(*tiny.train_arguments(corpus, tmp_path / "plain")).code == 0
     for key in ("loss", "heldout_perplexity"):
         assert tiny.metrics(tmp_path / "plain", key) == pytest.approx(

@@ -12,8 +12,8 @@ import pytest
 from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
 from bilm_jax.model.bilm import row_dropout
-from bilm_jax.model.compute import Compute
-from bilm_jax.model.distinct import Group
+from bilm_jax.model.distinct import WordBucket
+from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.batches import BatchShape
 from bilm_jax.training.state import run_key
@@ -21,7 +21,7 @@ from tests import oracle, tiny
 from tests.stepping import Stepper
 
 WORDS, STEP = 203, 7
-SMALL_GROUPS = (Group(8, 14), Group(8, 7))
+SMALL_BUCKETS = (WordBucket(8, 14), WordBucket(8, 7))
 
 
 def random_arrays(stepper, random):
@@ -81,10 +81,12 @@ def plain_step(config, arrays, ids, targets, draw):
             2,
             (1, 12),
             ["cluster.microbatches=2"],
-            Compute("float32", accelerator=True, unroll=True),
+            Compute("float32", accelerator=True, lstm="unrolled"),
             id="microbatches, in a GPU's form",
         ),
-        pytest.param(1, (44, 52), [], None, id="all-distinct words of full length spill"),
+        pytest.param(
+            1, (44, 52), [], Compute(lstm="plain"), id="the plain LSTM, and words that all spill"
+        ),
         pytest.param(
             2,
             (1, 9),
@@ -100,7 +102,7 @@ def plain_step(config, arrays, ids, targets, draw):
 def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settings, compute):
     config = load_config(str(tiny.CONFIG), ["model.lstm.projection_clip=0.8", *settings])
     random = np.random.default_rng(devices)
-    groups = [g for g in SMALL_GROUPS if g.columns <= config.model.encoder.max_characters]
+    groups = [g for g in SMALL_BUCKETS if g.columns <= config.model.encoder.max_characters]
     stepper = Stepper(BatchShape(config, WORDS, devices, tuple(groups), 0), compute)
     arrays = random_arrays(stepper, random)
     stepper.start(arrays)
@@ -122,7 +124,7 @@ def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settin
 def simple_case(devices, words, *settings):
     random = np.random.default_rng(0)
     stepper = Stepper(
-        BatchShape(load_config(str(tiny.CONFIG), settings), words, devices, SMALL_GROUPS, 0)
+        BatchShape(load_config(str(tiny.CONFIG), settings), words, devices, SMALL_BUCKETS, 0)
     )
     inputs = random.integers(0, 10, (2, 5, 8), np.int32)
     draw = partial(draw_negatives, words, 12, 0, 0)
@@ -157,7 +159,7 @@ def test_step_makes_nothing_the_size_of_the_table(devices):
     batch = simple_case(devices, WORDS)[2]
     compiled = stepper.step.lower(stepper.layout.abstract, batch, stepper.requests).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < words * 32 * 4 / devices / 4
-    assert not re.search(rf"\[{stepper.layout.table.rows},32\]\S* copy\(", compiled.as_text())
+    assert not re.search(rf"\[{stepper.layout.table.shard_size},32\]\S* copy\(", compiled.as_text())
 
 
 def test_state_resets_pick_the_same_rows_on_any_mesh():

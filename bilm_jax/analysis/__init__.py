@@ -1,0 +1,1 @@
+"""Probes, contextuality, and pages that show them."""

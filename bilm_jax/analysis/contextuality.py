@@ -1,0 +1,140 @@
+"""How contextual each layer is, from a seeded sample of a text that is read once."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from bilm_jax.analysis import geometry
+from bilm_jax.errors import BilmError
+from bilm_jax.inference.model import Model
+from bilm_jax.tasks.labelled import MAX_TASK_TOKENS
+from bilm_jax.text.sources import Source, names
+from bilm_jax.text.tokenizers import Tokenizer
+
+T = TypeVar("T")
+
+_MOST_WORDS, _MOST_USES, _MOST_RANDOM, _MOST_SHOWN = 1000, 32, 1000, 200
+
+
+@dataclass(frozen=True)
+class Sampling:
+    sentences: int = 5000
+    min_uses: int = 5
+    """A word counts if it occurs in this many of the sampled sentences."""
+    seed: int = 0
+
+
+class Use(NamedTuple):
+    tokens: Sequence[str]
+    start: int
+    end: int
+    vectors: np.ndarray
+
+
+class Analysis(NamedTuple):
+    figures: dict[str, Any]
+    """The object that `bilm analyze --json` prints."""
+    uses: list[Use]
+
+
+class Reservoir(Generic[T]):
+    """Every item offered has the same chance of being among those kept."""
+
+    def __init__(self, size: int, chance: random.Random) -> None:
+        self._size, self._chance, self._offered = size, chance, 0
+        self.items: list[T] = []
+
+    def offer(self, item: T) -> None:
+        self._offered += 1
+        if len(self.items) < self._size:
+            self.items.append(item)
+        elif (place := self._chance.randrange(self._offered)) < self._size:
+            self.items[place] = item
+
+
+def analyze(
+    model: Model, sources: Sequence[Source], sampling: Sampling, word: str | None = None
+) -> Analysis:
+    tokenizer = model.stored.tokenizer
+    if sampling.min_uses < 2:
+        raise BilmError("--min-uses must be at least 2, since a word's uses are compared.")
+    wanted = [] if word is None else tokenizer.tokenize(word)
+    if word is not None and not wanted:
+        raise BilmError("--word is empty.")
+    sample = Reservoir[tuple[str, ...]](sampling.sentences, random.Random(sampling.seed))
+    shown = Reservoir[tuple[tuple[str, ...], int]](_MOST_SHOWN, random.Random(sampling.seed))
+    for tokens in _sentences(tokenizer, sources):
+        sample.offer(tokens)
+        for i, token in enumerate(tokens if wanted else ()):
+            if token == wanted[0] and list(tokens[i : i + len(wanted)]) == wanted:
+                shown.offer((tokens, i))
+    if wanted and not shown.items:
+        raise BilmError(f"{word!r} does not occur in {names(sources)}. Capitals count.")
+    figures = _measure(model, list(dict.fromkeys(sample.items)), sampling, names(sources))
+    found = list(dict.fromkeys(shown.items))
+    uses = [
+        Use(tokens, i, i + len(wanted), vectors[:, i : i + len(wanted)].mean(axis=1))
+        for (tokens, i), vectors in zip(found, model.iter_embed(t for t, _ in found), strict=True)
+    ]
+    return Analysis(figures, uses)
+
+
+def _sentences(tokenizer: Tokenizer, sources: Sequence[Source]) -> Iterator[tuple[str, ...]]:
+    for source in sources:
+        for block in source.read():
+            for tokens in filter(None, map(tokenizer.tokenize, tokenizer.sentences(block))):
+                if len(tokens) > MAX_TASK_TOKENS:
+                    raise BilmError(
+                        f"{source.name}: the sentence that starts {' '.join(tokens[:8])[:80]!r} "
+                        f"is longer than the limit of {MAX_TASK_TOKENS:,} tokens. Split it."
+                    )
+                yield tuple(tokens)
+
+
+def _measure(
+    model: Model, sentences: list[tuple[str, ...]], sampling: Sampling, origin: str
+) -> dict[str, Any]:
+    chance = random.Random(sampling.seed)
+    counts = Counter(token for tokens in sentences for token in dict.fromkeys(tokens))
+    frequent = [token for token, count in counts.items() if count >= sampling.min_uses]
+    if not frequent:
+        raise BilmError(
+            f"No word occurs in {sampling.min_uses} different sentences of the {len(sentences):,} "
+            f"taken from {origin}. Give more text, or lower --min-uses."
+        )
+    words = set(chance.sample(frequent, min(len(frequent), _MOST_WORDS)))
+    uses: dict[str, Reservoir[np.ndarray]] = defaultdict(lambda: Reservoir(_MOST_USES, chance))
+    unrelated, within = Reservoir[np.ndarray](_MOST_RANDOM, chance), []
+    for tokens, vectors in zip(sentences, model.iter_embed(sentences), strict=True):
+        within.append(geometry.intra_sentence_similarity(vectors))
+        unrelated.offer(vectors[:, chance.randrange(len(tokens))].copy())
+        for token, place in {t: i for i, t in reversed(list(enumerate(tokens)))}.items():
+            if token in words:  # its first use in each sentence
+                uses[token].offer(vectors[:, place].copy())
+
+    def over_words(measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        return np.mean([measure(np.stack(one.items, axis=1)) for one in uses.values()], axis=0)
+
+    at_random = np.stack(unrelated.items, axis=1)
+    anisotropy = geometry.self_similarity(at_random)
+    baseline_variance = geometry.explainable_variance(at_random)
+    columns = {"anisotropy": anisotropy, "explainable_variance_baseline": baseline_variance}
+    for name, raw, baseline in (
+        ("self_similarity", over_words(geometry.self_similarity), anisotropy),
+        ("intra_sentence_similarity", np.mean(within, axis=0), anisotropy),
+        ("explainable_variance", over_words(geometry.explainable_variance), baseline_variance),
+    ):
+        columns |= {name: raw, f"{name}_adjusted": raw - baseline}
+    return {
+        "layers": [
+            {"layer": i} | {name: float(x[i]) for name, x in columns.items()}
+            for i in range(model.layers)
+        ],
+        "explainable_variance_centred": False,
+        "sentences": len(sentences),
+        "words": len(words),
+    }

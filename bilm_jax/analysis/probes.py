@@ -1,0 +1,129 @@
+"""What each layer knows of parts of speech and word senses, as in Peters et al. (2018)."""
+
+import logging
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.inference.model import Model
+from bilm_jax.inference.words import word_vectors
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.weights import fresh, named_arrays
+from bilm_jax.tasks.labelled import Example, SenseUse
+
+_MOST_ITERATIONS = 300
+_TIED = 1e-5  # cosines this close differ only by rounding
+
+log = logging.getLogger(__name__)
+
+
+def probe_tags(
+    model: Model, train: Sequence[Example], test: Sequence[Example], seed: int = 0
+) -> dict[str, Any]:
+    """The object that `bilm probe pos --json` prints."""
+    tags, truth = (np.concatenate([e.labels for e in part]) for part in (train, test))
+    words, asked = ([word for e in part for word in e.words] for part in (train, test))
+    if len(set(tags)) < 2:
+        raise BilmError(f"Every training word is tagged {tags[0]}, so there is nothing to learn.")
+
+    def accuracies(bilm: Model) -> Iterator[float]:
+        known, unknown = (
+            np.concatenate(list(word_vectors(bilm, (e.words for e in part))), axis=1)
+            for part in (train, test)
+        )
+        for x, y in zip(known, unknown, strict=True):
+            classifier = LogisticRegression(C=0.1, max_iter=_MOST_ITERATIONS, tol=1e-3)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                yield make_pipeline(StandardScaler(), classifier).fit(x, tags).score(y, truth)
+
+    by_word, commonest = _by_frequency(zip(words, tags, strict=True)), Counter(tags).most_common(1)
+    guesses = [by_word.get(word, commonest[0])[0] for word in asked]
+    return {
+        "baseline": float(np.mean(truth == guesses)),
+        "commonest_tag": float(np.mean(truth == commonest[0][0])),
+        "layers": _beside_untrained(model, seed, accuracies),
+        "examples": len(truth),
+    }
+
+
+def probe_senses(
+    model: Model, train: Sequence[SenseUse], test: Sequence[SenseUse], seed: int = 0
+) -> dict[str, Any]:
+    """The object that `bilm probe senses --json` prints. A lemma that training lacks is wrong."""
+    senses = _by_frequency((use.lemma, use.sense) for use in train)
+    known = [use for use in test if use.lemma in senses]
+
+    def accuracies(bilm: Model) -> list[float]:
+        # A cosine cannot tell a sum from a mean.
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((bilm.layers, bilm.dim), "f"))
+        for use, vectors in _use_vectors(bilm, train):
+            sums[use.sense] += vectors
+        right = np.zeros(model.layers)
+        for use, vectors in _use_vectors(bilm, known):
+            choices = senses[use.lemma]
+            nearest = nearest_centroid(np.array([sums[sense] for sense in choices]), vectors)
+            right += np.array(choices)[nearest] == use.sense
+        return list(right / len(test))
+
+    return {
+        "baseline": sum(senses[use.lemma][0] == use.sense for use in known) / len(test),
+        "layers": _beside_untrained(model, seed, accuracies),
+        "examples": len(test),
+        "unseen_lemmas": len(test) - len(known),
+    }
+
+
+def nearest_centroid(
+    centroids: Float[np.ndarray, "senses layers dim"], vectors: Float[np.ndarray, "layers dim"]
+) -> np.ndarray:
+    """For each layer, by cosine. A tie goes to the first, which is the most frequent sense."""
+    lengths = np.linalg.norm(centroids, axis=-1) * np.linalg.norm(vectors, axis=-1)
+    cosines = (centroids * vectors).sum(axis=-1) / np.maximum(lengths, 1e-30)
+    return np.argmax(cosines >= cosines.max(axis=0) - _TIED, axis=0)
+
+
+def untrained(model: StoredModel, seed: int) -> StoredModel:
+    weights = jax.jit(lambda key: named_arrays(BiLM(fresh(key), model.config)))
+    return replace(model, weights=jax.device_get(weights(jax.random.key(seed))))
+
+
+def _beside_untrained(
+    model: Model, seed: int, accuracies: Callable[[Model], Iterable[float]]
+) -> list[dict[str, float]]:
+    log.info("Probing the model")
+    trained = list(accuracies(model))
+    log.info("Probing the same architecture, untrained")
+    pairs = zip(trained, accuracies(Model(untrained(model.stored, seed))), strict=True)
+    return [
+        {"layer": i, "accuracy": float(ours), "untrained_accuracy": float(control)}
+        for i, (ours, control) in enumerate(pairs)
+    ]
+
+
+def _by_frequency(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Each key's labels, the most frequent first."""
+    labels: dict[str, list[str]] = {}
+    for (key, label), _ in Counter(pairs).most_common():
+        labels.setdefault(key, []).append(label)
+    return labels
+
+
+def _use_vectors(bilm: Model, uses: Sequence[SenseUse]) -> Iterator[tuple[SenseUse, np.ndarray]]:
+    """A sentence is read once, however many of its words are asked about."""
+    by_sentence = defaultdict(list)
+    for use in uses:
+        by_sentence[use.words].append(use)
+    for own, vectors in zip(by_sentence.values(), word_vectors(bilm, by_sentence), strict=True):
+        yield from ((use, vectors[:, use.position]) for use in own)

@@ -1,1 +1,0 @@
-"""Processes, the device mesh, and what is sharded over it."""

@@ -1,1 +1,0 @@
-"""Putting a trained model to use."""

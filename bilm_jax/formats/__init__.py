@@ -1,0 +1,1 @@
+"""Model files and vector files. Nothing here needs JAX."""

@@ -1,0 +1,76 @@
+"""Models that are not local files yet: published names, URLs, gs:// folders and zips."""
+
+import hashlib
+import shutil
+import zipfile
+import zlib
+from functools import partial
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+import yaml
+from etils import epath
+
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.paths import bundled, copy_file, list_folder, sha256
+
+MAX_UNZIPPED_BYTES = 64 << 30
+
+
+def published_models() -> dict[str, str]:
+    return dict(yaml.safe_load((bundled("data") / "published-models.yaml").read_text()))
+
+
+def fetch_url(url: str) -> tuple[Path, Path | None]:
+    """The file and, for HDF5 weights, the options that the server has beside them."""
+    from bilm_jax.io.downloads import NotOnServerError, download
+
+    path, parts = download(url), urlsplit(url)
+    no_options = path.with_name("no-options")
+    if not parts.path.endswith(".hdf5") or no_options.exists():
+        return path, None
+    beside = parts.path.rpartition("/")[0] + "/options.json"
+    if parts.path.endswith("weights.hdf5"):
+        beside = parts.path.removesuffix("weights.hdf5") + "options.json"
+    try:
+        return path, download(parts._replace(path=beside).geturl())
+    except NotOnServerError:
+        no_options.touch()
+        return path, None
+
+
+def fetch_remote(path: epath.Path) -> Path:
+    """A cached copy of a gs:// file, or of the files directly in a gs:// folder."""
+    files = [x for x in list_folder(path) if not x.is_dir()] if path.is_dir() else [path]
+    stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])
+
+    def copy(folder: Path) -> None:
+        for file in files:
+            copy_file(file, folder / file.name)
+
+    folder = cached_folder("models", hashlib.sha256(stats.encode()).hexdigest()[:16], copy)
+    return folder if path.is_dir() else folder / path.name
+
+
+def unzip(path: Path) -> Path:
+    """Unpacks an archive into the cache, and returns its folder there."""
+    try:
+        return cached_folder("models", sha256(path)[:16], partial(_extract, path))
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise DamagedError(f"{path} is truncated, damaged or encrypted: {error}") from None
+
+
+def _extract(path: Path, folder: Path) -> None:
+    """Every member is written as a plain file inside `folder`."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNZIPPED_BYTES:
+            raise BilmError(f"{path} unpacks to more than the limit of 64 GiB.")
+        for member in archive.infolist():
+            name = PurePosixPath(member.filename.replace("\\", "/"))
+            if name.is_absolute() or ".." in name.parts:
+                raise BilmError(f"{path} would write outside its folder: {member.filename}")
+            if not member.is_dir():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(member) as source, (folder / name).open("wb") as target:
+                    shutil.copyfileobj(source, target)

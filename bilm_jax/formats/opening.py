@@ -1,0 +1,90 @@
+"""Opening an export or anyone's ELMo weights, whatever their format and wherever they are."""
+
+import os
+import re
+from pathlib import Path
+
+from bilm_jax.errors import BilmError
+from bilm_jax.formats import bilm_tf_checkpoint, fetching, hdf5, native
+from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.io.paths import PathLike, exists, is_remote, locate
+
+
+def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel:
+    """A file or folder of that name comes before a published model. `options` replaces the
+    `options.json` that HDF5 weights have beside them."""
+    given = Path(locate(options)) if options else None
+    name, published = os.fspath(model), fetching.published_models()
+    if name in published and not os.path.exists(name):
+        name = f"{published[name]}_weights.hdf5"
+    if is_url(name):
+        path, beside = fetching.fetch_url(name)
+        return _open_file(path, given or beside)
+    if not exists(location := locate(name)):
+        raise BilmError(
+            f"{name}: no such model. Name a run, an export, a folder, file or URL of ELMo "
+            f"weights, or one of: {', '.join(published)}."
+        )
+    path = fetching.fetch_remote(location) if is_remote(location) else Path(location)
+    if given:
+        if path.suffix not in (".hdf5", ".h5"):
+            raise BilmError(f"{name} is not an .hdf5 file, so it takes no separate options.")
+        return hdf5.read_hdf5(path, given)
+    return _open_folder(path, name) if path.is_dir() else _open_file(path, _options_beside(path))
+
+
+def is_downloaded(model: str) -> bool:
+    """Whether `model` is a URL or a published model's name, which any host can fetch."""
+    return is_url(model) or model in fetching.published_models()
+
+
+def is_url(model: PathLike) -> bool:
+    return re.match(r"https?://", os.fspath(model)) is not None
+
+
+def _open_file(path: Path, options: Path | None) -> StoredModel:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    if is_zip:
+        return _open_folder(fetching.unzip(path), str(path))
+    if path.suffix in (".json", ".safetensors", ".onnx", ".pkl", ".index"):
+        raise BilmError(f"{path} is one part of a model. Name its folder.")
+    return hdf5.read_hdf5(path, options)
+
+
+def _open_folder(folder: Path, name: str) -> StoredModel:
+    entries = [x for x in sorted(folder.iterdir()) if not x.name.startswith((".", "__MACOSX"))]
+    names, weights = {x.name for x in entries}, [x for x in entries if x.suffix in (".hdf5", ".h5")]
+    weights = [x for x in weights if "weights" in x.name] or weights
+    if native.MANIFEST in names:
+        return native.read_native(folder)
+    if bilm_tf_checkpoint.checkpoint_steps(folder):
+        return bilm_tf_checkpoint.read_bilm_tf(folder)
+    if len(weights) == 1:
+        return hdf5.read_hdf5(weights[0], _options_beside(weights[0]))
+    if len(entries) == 1 and entries[0].is_dir():
+        return _open_folder(entries[0], name)
+    if weights:
+        problem = f"has {len(weights)} HDF5 files. Name the one with the weights"
+    elif {"encoder.pkl", "token_embedder.pkl"} & names:
+        problem = (
+            "is a model from ELMoForManyLangs, which has another architecture and pickled "
+            "PyTorch weights. Use that project to read it"
+        )
+    elif "run.json" in names:
+        problem = "is a run, which cannot be read from here. Export it first, with `bilm export`"
+    elif "model.onnx" in names:
+        problem = "is an ONNX export, for ONNX runtimes. Use the run or a native export"
+    else:
+        problem = "holds no model: no run.json, model.json, .hdf5 file or bilm-tf checkpoint"
+    raise BilmError(f"{name} {problem}.")
+
+
+def _options_beside(weights: Path) -> Path | None:
+    """`X_options.json` for `X_weights.hdf5`, or else the folder's one options file."""
+    own = weights.with_name(f"{weights.stem.removesuffix('weights')}options.json")
+    others = list(weights.parent.glob("*options.json"))
+    candidates = [own, weights.with_name(hdf5.OPTIONS_FILE)]
+    if len(others) == 1 and len(list(weights.parent.glob("*.hdf5"))) == 1:
+        candidates += others
+    return next((path for path in candidates if path.is_file()), None)

@@ -1,0 +1,92 @@
+"""A trained model as any of the formats holds it: named NumPy arrays and what goes with them."""
+
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import numpy as np
+
+from bilm_jax.config.schema import ModelConfig
+from bilm_jax.errors import BilmError
+from bilm_jax.text.characters import CHARACTERS
+from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.vocabulary import Vocabulary
+
+Arrays = dict[str, np.ndarray]
+Shape = tuple[int, ...]
+
+
+class CorpusRecord(TypedDict):
+    name: str
+    fingerprint: str
+    report: dict[str, int]
+
+
+class History(TypedDict, total=False):
+    """What is known of a model's training."""
+
+    config: dict[str, object]
+    corpus: CorpusRecord
+    step: int
+    heldout_perplexity: float | None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """The softmax is most of a model and embedding needs none of it, so it is read on demand."""
+
+    name: str
+    config: ModelConfig
+    weights: Arrays
+    tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    history: History = field(default_factory=History)
+    read_softmax: Callable[[], tuple[Vocabulary, Arrays]] | None = None
+    read_accumulators: Callable[[], Arrays] | None = None
+
+
+def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """The stored names and shapes. They are a format, so they do not follow the model's code."""
+    encoder, lstm, channels = config.encoder, config.lstm, config.encoder.channels
+    kernels: dict[str, Shape] = {
+        f"filter{i}": (width, encoder.character_dim, count)
+        for i, (width, count) in enumerate(encoder.filters)
+    }
+    for i in range(encoder.highways):
+        kernels[f"highway{i}.gate"] = kernels[f"highway{i}.transform"] = (channels, channels)
+    if channels != lstm.dim:
+        kernels["projection"] = (channels, lstm.dim)
+    shapes: dict[str, Shape] = {"encoder.characters": (CHARACTERS, encoder.character_dim)}
+    for name, shape in kernels.items():
+        shapes |= {f"encoder.{name}.kernel": shape, f"encoder.{name}.bias": shape[-1:]}
+    for i in range(lstm.layers):
+        for name in ("input_kernel", "recurrent_kernel"):
+            shapes[f"lstm{i}.{name}"] = (2, lstm.dim, 4 * lstm.cells)
+        shapes[f"lstm{i}.bias"] = (2, 4 * lstm.cells)
+        if lstm.projects:
+            shapes[f"lstm{i}.projection"] = (2, lstm.cells, lstm.dim)
+    return shapes
+
+
+def count_parameters(config: ModelConfig) -> int:
+    """Without the softmax."""
+    return sum(map(math.prod, dense_shapes(config).values()))
+
+
+def has_adagrad_state(names: Container[str]) -> bool:
+    """Whether a training state with these array names has an accumulator for every weight."""
+    return "accumulators.encoder.characters" in names
+
+
+def softmax_shapes(config: ModelConfig, words: int) -> dict[str, Shape]:
+    return {"softmax.table": (words, config.lstm.dim), "softmax.bias": (words,)}
+
+
+def check_shapes(
+    arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape], mismatch: str
+) -> None:
+    """`mismatch` says which two things disagree."""
+    for name in sorted(shapes.keys() | arrays.keys()):
+        found = tuple(arrays[name].shape) if name in arrays else "absent"
+        if found != (expected := shapes.get(name, "absent")):
+            raise BilmError(f"{mismatch}: {name} should be {expected}, but is {found}.")

@@ -1,0 +1,83 @@
+"""ELMo as a layer of a Flax NNX task model."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from bilm_jax.errors import BilmError, require_choice
+from bilm_jax.inference.model import Start, load
+from bilm_jax.io.paths import PathLike
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.padded import sentence_layers
+from bilm_jax.model.scalar_mix import ScalarMix
+from bilm_jax.model.weights import stored
+
+
+class Frozen(nnx.Variable):
+    """Not an `nnx.Param`, so no optimiser or weight decay reaches it."""
+
+
+class Elmo(nnx.Module):
+    """A biLM and one or more learned mixes of its layers. It works under `jit` and `grad`.
+
+    >>> elmo = Elmo("runs/demo/export", mixes=2, dropout=0.5, rngs=nnx.Rngs(0))
+    >>> (at_input, at_output), mask = elmo(batch_to_ids([["the", "bank"], ["yes"]]))
+
+    - `mixes` is the number of `ScalarMix`es to learn; `layer_norm` and `l2` are passed to each.
+    - `trainable` makes the biLM's own weights parameters too.
+    - `dropout` applies to each mix's output, until `eval()`.
+    - `state` is the start state, which is computed once, from the weights as loaded.
+    """
+
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        mixes: int = 1,
+        trainable: bool = False,
+        dropout: float = 0.0,
+        layer_norm: bool = False,
+        l2: float = 0.0,
+        state: Start = "warm",
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        require_choice("state", state, ("warm", "zero"))
+        if dropout and rngs is None:
+            raise BilmError("Dropout needs randomness: pass rngs=nnx.Rngs(seed).")
+        loaded = load(model)
+        config, self._compute = loaded.stored.config, loaded.reader.compute
+        bilm = BiLM(stored(jax.device_put(loaded.stored.weights)), config)
+        self.bilm = bilm if trainable else _frozen(bilm)
+        self.start = Frozen(jax.device_put(loaded.reader.start_state(state)))
+        layers, self.dim = loaded.layers, loaded.dim
+        self.mixes = nnx.List(ScalarMix(layers, layer_norm=layer_norm, l2=l2) for _ in range(mixes))
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+
+    def __call__(
+        self, ids: Int[Array, "batch words chars"]
+    ) -> tuple[list[Float[Array, "batch words dim"]], Bool[Array, "batch words"]]:
+        """Takes what `batch_to_ids` gives. Returns each mix's vectors, which are zero at padding,
+        and the mask of real words."""
+        layers, mask = self.layers(ids)
+        return [self.dropout(mix(layers, mask)) for mix in self.mixes], mask
+
+    def layers(
+        self, ids: Int[Array, "batch words chars"]
+    ) -> tuple[Float[Array, "batch layers words dim"], Bool[Array, "batch words"]]:
+        """Returns the vectors before mixing, as `Model.embed` gives them, and the mask."""
+        width = self.bilm.config.encoder.max_characters
+        if ids.ndim != 3 or ids.shape[2] != width:
+            raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
+        return sentence_layers(self.bilm, self.start.get_value(), jnp.asarray(ids), self._compute)
+
+    def penalty(self) -> Float[Array, ""]:
+        """Returns the mixes' L2 term, to add to the task's loss."""
+        return jnp.sum(jnp.array([mix.penalty() for mix in self.mixes]))
+
+
+def _frozen(model: BiLM) -> BiLM:
+    def freeze(weight: nnx.Param) -> Frozen:
+        return Frozen(weight.get_value(), stored_as=weight.stored_as)
+
+    return jax.tree.map(freeze, model, is_leaf=lambda x: isinstance(x, nnx.Param))

@@ -1,0 +1,1 @@
+"""Paths, local or on gs://, and how files get there whole."""

@@ -1,0 +1,75 @@
+"""Files that the user asked for by name or URL: fetched once, resumably, into the cache."""
+
+import hashlib
+import logging
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+from filelock import FileLock
+from tqdm import tqdm
+
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.io.cache import cache_folder
+from bilm_jax.io.paths import sha256
+
+_ATTEMPTS = 3
+
+log = logging.getLogger(__name__)
+
+
+class NotOnServerError(BilmError):
+    pass
+
+
+def download(url: str, checksum: str | None = None) -> Path:
+    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16]
+    folder.mkdir(exist_ok=True)
+    path = folder / ("file-" + re.sub(r"[^\w.-]", "_", urlsplit(url).path.rpartition("/")[2]))
+    with FileLock(folder / "lock"):
+        if path.exists():
+            return path
+        partial = folder / "partial"
+        log.info(f"Downloading {url}")
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                _fetch(url, partial)
+                break
+            except requests.RequestException as error:
+                if not attempts_left:
+                    raise BilmError(
+                        f"{url} could not be downloaded: {error}. Running the command again goes "
+                        "on from where it stopped. You can also pass a local copy."
+                    ) from None
+        if checksum and sha256(partial) != checksum:
+            partial.unlink()
+            raise DamagedError(f"{url} does not match its checksum, and was not kept. Try again.")
+        return partial.replace(path)
+
+
+def _fetch(url: str, partial: Path) -> None:
+    have, version = partial.stat().st_size if partial.exists() else 0, partial.with_name("version")
+    headers = {"Accept-Encoding": "identity"}
+    if have:
+        headers["Range"] = f"bytes={have}-"
+        if version.exists() and version.read_text():  # if the file has changed, start again
+            headers["If-Range"] = version.read_text()
+    with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+        if response.status_code in (403, 404):
+            raise NotOnServerError(
+                f"{url}: the server answers {response.status_code}. Check the URL."
+            )
+        if response.status_code == 416:  # nothing lies past what is here
+            return
+        response.raise_for_status()
+        have = have if response.status_code == 206 else 0
+        version.write_text(
+            response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+        )
+        length = response.headers.get("Content-Length")
+        total = have + int(length) if length else None
+        bar = tqdm(total=total, initial=have, unit="B", unit_scale=True, disable=None)
+        with partial.open("ab" if have else "wb") as file, bar:
+            for chunk in response.iter_content(1 << 16):
+                bar.update(file.write(chunk))

@@ -1,0 +1,64 @@
+"""Writing a folder so that it appears whole or not at all."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from etils import epath
+
+from bilm_jax.errors import BilmError
+from bilm_jax.io.paths import PathLike, copy_file, exists, is_remote, list_folder, locate
+
+
+def refuse_existing(out: epath.Path) -> None:
+    if exists(out) and (not out.is_dir() or list_folder(out)):
+        raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
+
+
+@contextlib.contextmanager
+def new_folder(out: PathLike, manifest: str | None = None) -> Iterator[Path]:
+    """A scratch folder whose files become `out` only if the block succeeds.
+
+    gs:// cannot rename a folder, so there the file `manifest`, which readers require, goes last.
+    """
+    target = locate(out)
+    refuse_existing(target)
+    beside = Path(tempfile.gettempdir()) if is_remote(target) else Path(target).resolve().parent
+    for earlier in beside.glob(f".{glob.escape(target.name)}.????????.partial"):
+        with contextlib.suppress(OSError):  # its writer is alive, or it is not ours to remove
+            os.close(_hold(earlier))
+            shutil.rmtree(earlier)
+    draft = beside / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    draft.mkdir(parents=True)
+    held = contextlib.ExitStack()
+    with contextlib.suppress(OSError):  # where folders cannot be locked, none is ever removed
+        held.callback(os.close, _hold(draft))
+    try:
+        yield draft
+        refuse_existing(target)
+        if is_remote(target):
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == manifest):
+                copy_file(file, target / file.name)
+        else:
+            draft.replace(Path(target).resolve())
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        held.close()
+
+
+def _hold(folder: Path) -> int:
+    """Locks the folder itself, which filelock cannot do. The lock ends with its process, so it
+    tells a draft that is being written from one that a killed process left."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -1,0 +1,136 @@
+"""Reading, writing and listing files, on disk or on gs://."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etils import epath
+
+from bilm_jax.errors import BilmError
+from bilm_jax.io.retries import retried
+
+if TYPE_CHECKING:
+    from gcsfs import GCSFileSystem
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def locate(path: PathLike) -> epath.Path:
+    """An absolute local path or a gs:// one. Any other scheme is refused."""
+    text = os.fspath(path)
+    if is_remote(text):
+        _disable_listing_cache()
+        return epath.Path(text)
+    if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
+        raise BilmError(
+            f"{text}: {scheme[0]} is not supported. Use a local or mounted folder, or gs://."
+        )
+    return epath.Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def bundled(folder: str) -> Path:
+    """`configs`, `data` or `launch`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    inside = package / "_bundled" / folder
+    return inside if inside.is_dir() else package.parent / folder
+
+
+@retried
+def exists(path: PathLike) -> bool:
+    """Unlike `Path.exists`, this does not take a failure of the storage for a missing file."""
+    try:
+        gcs().info(os.fspath(path)) if is_remote(path) else os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+@retried
+def list_folder(folder: epath.Path) -> list[epath.Path]:
+    """What a folder holds directly. A missing folder holds nothing."""
+    try:
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+@retried
+def file_sizes(folder: epath.Path) -> dict[str, int]:
+    """The bytes of each file at any depth, by its path within `folder`, even as files come and go.
+
+    epath cannot do this: its `walk` drops gs://, and its `stat` fails if a group has no name.
+    """
+    if is_remote(folder):
+        prefix = str(folder).removeprefix("gs://") + "/"
+        found = gcs().find(str(folder), detail=True)
+        return {
+            name.removeprefix(prefix): file["size"]
+            for name, file in found.items()
+            if not name.endswith("/")  # a placeholder for a folder
+        }
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[str(path.relative_to(folder))] = path.stat().st_size
+    return sizes
+
+
+@retried
+def read_file(path: PathLike) -> bytes:
+    """On gs:// this is one request, so a file that is replaced meanwhile still comes whole."""
+    return gcs().cat_file(os.fspath(path)) if is_remote(path) else Path(path).read_bytes()
+
+
+@retried
+def replace_file(path: epath.Path, content: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    draft = Path(path.parent, f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@retried
+def copy_file(source: PathLike, target: PathLike) -> None:
+    if is_remote(source) and is_remote(target):
+        gcs().cp_file(os.fspath(source), os.fspath(target))  # within the service
+        return
+    with locate(source).open("rb") as reader, locate(target).open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 16 << 20)
+
+
+def gcs() -> "GCSFileSystem":
+    import fsspec
+
+    _disable_listing_cache()
+    return fsspec.filesystem("gcs")
+
+
+def _disable_listing_cache() -> None:
+    """gcsfs, which epath and Orbax also use, would never see what other processes write."""
+    import fsspec.config
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,77 @@
+"""Matmuls in the precision, and kernels in the form, that suit the hardware."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from bilm_jax.config.schema import LSTMImplementation
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Matmuls take their operands in `dtype` and accumulate in float32."""
+
+    dtype: str = "float32"
+    accelerator: bool = False
+    lstm: LSTMImplementation = "scan"
+
+    def cast(self, x: Array) -> Array:
+        return x.astype(self.dtype)
+
+    def matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
+        # Without HIGHEST, GPUs and TPUs quietly round float32 operands to fewer bits.
+        precision = lax.Precision.HIGHEST if self.dtype == "float32" else None
+        return jnp.matmul(
+            self.cast(a), self.cast(b), precision=precision, preferred_element_type=jnp.float32
+        )
+
+    def rounded_matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
+        """A matmul whose result is in `dtype`, for when a float32 copy would waste memory."""
+        return self.matmul(a, b) if self.dtype == "float32" else self.cast(a) @ self.cast(b)
+
+    def transposed_matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b m n"]) -> Array:
+        """`a.T @ b`, the form of every weight gradient."""
+        if self.accelerator:
+            return self.matmul(a.mT, b)
+        # XLA's fast CPU kernel refuses a transposed left side, and folds one in unless stopped.
+        if a.shape[-1] <= b.shape[-1]:
+            return self.matmul(lax.optimization_barrier(a.mT), b)
+        return lax.optimization_barrier(self.matmul(lax.optimization_barrier(b.mT), a)).mT
+
+
+def compute_for(
+    device: jax.Device, precision: str, lstm: Literal["auto", LSTMImplementation] = "auto"
+) -> Compute:
+    """Resolves `auto` in the settings `train.precision` and `cluster.lstm`."""
+    if precision == "auto":
+        capability = str(getattr(device, "compute_capability", "8"))
+        old_gpu = capability[0].isdigit() and float(capability) < 8
+        precision = "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
+    if lstm == "auto":
+        lstm = "unrolled" if device.platform == "gpu" and precision == "bfloat16" else "scan"
+    return Compute(precision, device.platform != "cpu", lstm)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def linear(compute: Compute, x: Float[Array, "*b m k"], kernel: Float[Array, "*b k n"]) -> Array:
+    """`x @ kernel`, with its backward matmuls in `compute.dtype`. Autodiff would use float32."""
+    return compute.matmul(x, kernel)
+
+
+def _linear_forward(compute: Compute, x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    return compute.matmul(x, kernel), (compute.cast(x), compute.cast(kernel))
+
+
+def _linear_backward(
+    compute: Compute, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, Array]:
+    x, kernel = saved
+    return compute.matmul(dy, kernel.mT), compute.transposed_matmul(x, dy)
+
+
+linear.defvjp(_linear_forward, _linear_backward)

@@ -1,0 +1,77 @@
+"""Convolution and max-pooling in one, keeping only each channel's winning position.
+
+The plain form is `(windows @ kernel).max(0)`, whose gradient stores and rereads every response.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from bilm_jax.ops.compute import Compute
+
+_Saved = tuple[Array, Array, Array, Array]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def max_over_windows(
+    compute: Compute,
+    windows: Float[Array, "chars words window"],
+    kernel: Float[Array, "window channels"],
+    valid: Int[Array, " channels"],
+    needed: Int[Array, ""],
+) -> Float[Array, "words channels"]:
+    """Each channel's largest response in its first `valid` positions. Positions from `needed`
+    on only repeat earlier ones, and may be skipped."""
+    return _forward(compute, windows, kernel, valid, needed)[0]
+
+
+def _forward(
+    compute: Compute, windows: Array, kernel: Array, valid: Array, needed: Array
+) -> tuple[Array, _Saved]:
+    windows, kernel = compute.cast(windows), compute.cast(kernel)
+    columns, words, _ = windows.shape
+    if compute.accelerator:
+        responses = compute.matmul(windows.reshape(columns * words, -1), kernel)
+        allowed = jnp.arange(columns)[:, None, None] < valid
+        responses = jnp.where(allowed, responses.reshape(columns, words, -1), -jnp.inf)
+        return responses.max(0), (windows, kernel, responses.argmax(0).astype(jnp.int16), needed)
+
+    def visit(position: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        best, winner = so_far
+        response = jnp.where(position < valid, compute.matmul(windows[position], kernel), -jnp.inf)
+        best = jnp.maximum(best, response)
+        return best, jnp.where(response == best, position.astype(jnp.int16), winner)
+
+    shape = (words, kernel.shape[1])
+    start = jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int16)
+    best, winner = lax.fori_loop(0, needed, visit, start)
+    return best, (windows, kernel, winner, needed)
+
+
+def _backward(compute: Compute, saved: _Saved, d_best: Array) -> tuple[Array, Array, None, None]:
+    windows, kernel, winner, needed = saved
+    columns, words, _ = windows.shape
+    if compute.accelerator:
+        won = winner == jnp.arange(columns)[:, None, None]
+        d_responses = jnp.where(won, compute.cast(d_best), 0).reshape(columns * words, -1)
+        d_windows = compute.matmul(d_responses, kernel.T).reshape(windows.shape)
+        d_kernel = compute.transposed_matmul(windows.reshape(columns * words, -1), d_responses)
+        return d_windows, d_kernel, None, None
+
+    def visit(position: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_windows, d_kernel = so_far
+        d_response = jnp.where(winner == position, d_best, 0)
+        return (
+            d_windows.at[position].set(compute.matmul(d_response, kernel.T)),
+            d_kernel + compute.transposed_matmul(windows[position], d_response),
+        )
+
+    start = jnp.zeros(windows.shape, jnp.float32), jnp.zeros(kernel.shape, jnp.float32)
+    d_windows, d_kernel = lax.fori_loop(0, needed, visit, start)
+    return d_windows, d_kernel, None, None
+
+
+max_over_windows.defvjp(_forward, _backward)

@@ -1,0 +1,24 @@
+"""The rate of a large matmul on this hardware, against which utilisation is stated."""
+
+import time
+from functools import cache
+
+import jax
+import numpy as np
+
+from bilm_jax.ops.compute import Compute
+
+
+@cache
+def matmul_rate(compute: Compute, repeats: int = 5) -> float:
+    """Returns one device's FLOP/s in the fastest of a few tries."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    # Not a constant, on which a GPU draws less power and runs faster.
+    block = np.random.default_rng(0).standard_normal((size // 16, size), np.float32)
+    x = jax.device_put(np.tile(block.astype(jax.numpy.dtype(compute.dtype)), (16, 1)))
+    matmul, seconds = jax.jit(compute.rounded_matmul), []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        matmul(x, x).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds[1:])

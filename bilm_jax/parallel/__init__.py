@@ -1,0 +1,1 @@
+"""The mesh, and the softmax table that is sharded over it."""

@@ -1,0 +1,124 @@
+"""A run's folder: what it records about itself, read without JAX."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from bilm_jax.config.keys import flatten, override
+from bilm_jax.config.schema import Config
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import CorpusRecord
+from bilm_jax.io.manifests import read_manifest, write_manifest
+from bilm_jax.io.paths import (
+    PathLike,
+    exists,
+    is_remote,
+    list_folder,
+    locate,
+    read_file,
+    replace_file,
+)
+from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.vocabulary import Vocabulary
+
+Record = dict[str, Any]
+"""One line of `metrics.jsonl`. Its values are numbers, or None where one was not finite."""
+
+MANIFEST = "run.json"
+COMMIT_FILE = "commit_success.txt"
+# What a launcher, or a job killed at its very start, may leave in a folder that is not yet a run.
+_FORERUNNERS = (".", "status.json", "launch")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    config: Config
+    config_source: str
+    corpus: CorpusRecord
+    init_from: str | None = None
+
+
+class Run:
+    def __init__(self, path: PathLike) -> None:
+        self.path = locate(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.status = self.path / "status.json"
+
+    def exists(self) -> bool:
+        return exists(self.path / MANIFEST)
+
+    def refuse_other_content(self) -> None:
+        if not exists(self.path) or self.exists():
+            return
+        names = [path.name for path in list_folder(self.path)] if self.path.is_dir() else ["file"]
+        if any(not name.startswith(_FORERUNNERS) for name in names) and not self.exists():
+            raise BilmError(f"{self.path} already exists and is not a run. Choose another --out.")
+
+    def read(self) -> RunRecord:
+        manifest = read_manifest(self.path / MANIFEST, "run")
+        config = override(Config(), flatten(manifest["config"]), str(self.path / MANIFEST))
+        return RunRecord(
+            config, manifest["config_source"], manifest["corpus"], manifest["init_from"]
+        )
+
+    def write(self, record: RunRecord, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        content = vars(record) | {"config": record.config.model_dump(mode="json")}
+        if not self.exists() or self.read() != record:
+            write_manifest(self.path / MANIFEST, "run", content | {"tokenizer": tokenizer.entry})
+        if not self.steps():
+            tokenizer.save(self.path)
+            vocabulary.save(self.path)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.path, read_manifest(self.path / MANIFEST, "run")["tokenizer"])
+
+    def steps(self) -> list[int]:
+        """The steps that have a finished checkpoint, in order."""
+        return sorted(
+            int(path.name)
+            for path in list_folder(self.checkpoints)
+            if path.name.isdecimal() and (not is_remote(path) or exists(path / COMMIT_FILE))
+        )
+
+    def read_metrics(self) -> list[Record]:
+        """Leaves out a line that a kill cut short."""
+        records = []
+        for line in read_file(self.metrics).splitlines() if exists(self.metrics) else ():
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                continue
+        return records
+
+    def write_metrics(self, records: list[Record]) -> None:
+        content = "".join(json.dumps(record) + "\n" for record in records).encode()
+        if not exists(self.metrics) or read_file(self.metrics) != content:
+            replace_file(self.metrics, content)
+
+    def choose_step(self, wanted: int | str | None) -> int:
+        steps = self.steps()
+        if not steps:
+            raise BilmError(f"{self.path} has no checkpoint yet. Train it further first.")
+        if wanted is None:
+            return steps[-1]
+        if wanted == "best":
+            if (best := best_step(perplexities(self.read_metrics()), steps)) is None:
+                raise BilmError(f"No checkpoint of {self.path} was evaluated, so none is the best.")
+            return best
+        if str(wanted) not in map(str, steps):
+            raise BilmError(
+                f"{self.path} has no checkpoint for step {wanted}. "
+                f"Choose from {', '.join(map(str, steps))}, or 'best'."
+            )
+        return int(wanted)
+
+
+def perplexities(records: list[Record]) -> dict[int, float]:
+    """Held-out perplexity by step. One that was not finite is stored as null."""
+    evaluations = (record for record in records if "heldout_perplexity" in record)
+    return {r["step"]: r["heldout_perplexity"] or float("inf") for r in evaluations}
+
+
+def best_step(by_step: dict[int, float], steps: list[int]) -> int | None:
+    return min((step for step in steps if step in by_step), key=by_step.__getitem__, default=None)

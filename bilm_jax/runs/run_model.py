@@ -1,0 +1,50 @@
+"""The model in one of a run's checkpoints."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from bilm_jax.formats.stored_model import (
+    Arrays,
+    History,
+    Shape,
+    StoredModel,
+    dense_shapes,
+    has_adagrad_state,
+    softmax_shapes,
+)
+from bilm_jax.runs.checkpoints import Checkpoints
+from bilm_jax.runs.run import Run, perplexities
+from bilm_jax.text.vocabulary import Vocabulary
+
+
+def read_run(run: Run, wanted: int | str | None) -> StoredModel:
+    record, step, checkpoints = run.read(), run.choose_step(wanted), Checkpoints(run)
+    config, checksums = record.config.model, checkpoints.metadata(step)["checksums"]
+    table = softmax_shapes(config, record.corpus["report"]["vocabulary"])
+
+    def read(kind: str, shapes: Mapping[str, Shape]) -> Arrays:
+        wanted = {f"{kind}.{n}": jax.ShapeDtypeStruct(s, "float32") for n, s in shapes.items()}
+        arrays = checkpoints.read(step, wanted)
+        checkpoints.verify(step, arrays, checksums)
+        return {name.removeprefix(f"{kind}."): np.asarray(x) for name, x in arrays.items()}
+
+    def accumulators() -> Arrays:
+        return read("accumulators", dense_shapes(config) | table)
+
+    history: History = {
+        "config": record.config.model_dump(mode="json"),
+        "corpus": record.corpus,
+        "step": step,
+        "heldout_perplexity": perplexities(run.read_metrics()).get(step),
+    }
+    return StoredModel(
+        name=str(checkpoints.path(step)),
+        config=config,
+        weights=read("weights", dense_shapes(config)),
+        tokenizer=run.tokenizer(),
+        history=history,
+        read_softmax=lambda: (Vocabulary.load(run.path), read("weights", table)),
+        read_accumulators=accumulators if has_adagrad_state(checksums) else None,
+    )

@@ -1,0 +1,1 @@
+"""The process: joining others, signals, the watchdog and XLA's flags."""

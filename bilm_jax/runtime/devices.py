@@ -1,0 +1,96 @@
+"""Setting a process up for its devices, and checking that it has the right ones."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import platform
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from bilm_jax.errors import BilmError, require_choice
+from bilm_jax.io.cache import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
+_LOOPS_IN_GRAPHS = (
+    "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONDITIONAL"
+)
+_ACCELERATOR_ADVICE = {
+    "gpu": (
+        "Install the `cuda` extra for NVIDIA's driver 580 or later, or `cuda12` for 525 or later, "
+        "and put the driver's libraries on LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64)."
+    ),
+    "tpu": "Install the `tpu` extra.",
+}
+
+
+@contextlib.contextmanager
+def xla_flags(precision: str, deterministic: bool = False) -> Iterator[None]:
+    """Adds to `XLA_FLAGS` within the block. XLA reads that variable only once, when JAX starts.
+
+    Without Triton's matmuls the step compiles in half the time and runs as fast. With loops inside
+    CUDA graphs, the device does not wait for the host to read their counters. That seems to slow
+    the loops over time, so it is left out for float32, whose LSTM is not unrolled.
+    """
+    ours = [_NO_TRITON] if precision == "float32" else [_NO_TRITON, _LOOPS_IN_GRAPHS]
+    before = os.environ.get("XLA_FLAGS")
+    flags = [*(ours if find_spec("jax_plugins") else []), before or ""]  # the last one wins
+    os.environ["XLA_FLAGS"] = " ".join(flags + [_DETERMINISTIC] * deterministic)
+    try:
+        yield
+    finally:
+        os.environ.pop("XLA_FLAGS")
+        os.environ.update({} if before is None else {"XLA_FLAGS": before})
+
+
+def use_compilation_cache() -> None:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # a read-only home only costs compile time
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def keep_freed_memory() -> None:
+    """On CPU a step allocates its working memory afresh. glibc would hand it back to the kernel
+    each time, and then fault every page in again. Keeping it costs a few times that memory in
+    fragments, which only a small model can afford."""
+    # Asking JAX would start its threads, which must not allocate before this is set.
+    accelerated = any(map(find_spec, ("libtpu", "jax_plugins")))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerated
+    if on_cpu and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            libc.mallopt(option, value)
+
+
+def require_accelerator() -> None:
+    """JAX falls back on the CPU with a mere warning, while the accelerators are paid for."""
+    import jax
+
+    if wanted := os.environ.get("BILM_ACCELERATOR"):
+        require_choice("BILM_ACCELERATOR", wanted, tuple(_ACCELERATOR_ADVICE))
+        if (found := jax.default_backend()) != wanted:
+            raise BilmError(
+                f"This job is for {wanted.upper()}s, but on {platform.node()} JAX has only the "
+                f"{found.upper()}. {_ACCELERATOR_ADVICE[wanted]} "
+                "Check JAX_PLATFORMS too."
+            )
+
+
+def idle_devices(platform_in_use: str) -> str | None:
+    """A warning, if this host has accelerators that the job does not use."""
+    import jax
+
+    gpus = len(glob.glob("/dev/nvidia[0-9]*"))
+    if platform_in_use == "cpu" and (gpus or glob.glob("/dev/accel[0-9]*")):
+        extra = "cuda" if gpus else "tpu"
+        return f"This host's accelerators are idle: JAX uses the CPU. Install the `{extra}` extra."
+    if platform_in_use == "gpu" and jax.device_count() < gpus:
+        return (
+            f"This host has {gpus} GPUs and the job uses {jax.device_count()}; the rest are idle."
+        )
+    return None

@@ -1,1 +1,0 @@
-"""Named arrays in and out: runs, checkpoints and exports."""

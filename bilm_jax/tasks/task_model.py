@@ -1,0 +1,168 @@
+"""A trained task model: predicting with it, and its folder."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import TypeAdapter
+from safetensors.numpy import load_file
+
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.fetching import fetch_remote
+from bilm_jax.formats.native import checked_file, read_native, save_arrays, write_native
+from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.inference.model import Model, check_length
+from bilm_jax.inference.words import as_tokens
+from bilm_jax.io.manifests import read_manifest, write_manifest
+from bilm_jax.io.paths import PathLike, is_remote, locate, sha256
+from bilm_jax.model.weights import stored
+from bilm_jax.ops.compute import Compute, compute_for
+from bilm_jax.tasks.batches import Vectors, buckets, word_ids
+from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
+from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer
+
+MANIFEST, WEIGHTS_FILE = "task.json", "task.safetensors"
+_ROWS, _LINES_AT_ONCE = 32, 4096
+
+
+class Classified(NamedTuple):
+    """A classifier's prediction. A blank line has no label."""
+
+    label: str | None
+    probabilities: dict[str, float]
+
+
+class Tagged(NamedTuple):
+    """A tagger's prediction."""
+
+    tokens: list[str]
+    tags: list[str]
+
+
+@dataclass(frozen=True)
+class Mix:
+    weights: list[float]
+    gamma: float
+
+
+class Sentence(NamedTuple):
+    tokens: list[str]
+    outputs: np.ndarray
+    """Which of the network's outputs count: each word's first piece, or the sentence's one."""
+
+
+def sentence_of(kind: Kind, tokenizer: Tokenizer, words: list[str]) -> Sentence:
+    if kind == "classify":
+        return Sentence(words, np.zeros(1, int))
+    return Sentence(*as_tokens(tokenizer, words))
+
+
+@dataclass(frozen=True)
+class TaskModel:
+    """A classifier or a tagger, as `load_task` returns it."""
+
+    spec: TaskSpec
+    weights: Arrays
+    tokenizer: Tokenizer
+    bilm: StoredModel | None
+
+    @cached_property
+    def loaded(self) -> Model | None:
+        return Model(self.bilm) if self.bilm else None
+
+    def vectors(self, sentences: Sequence[Sentence]) -> Vectors | None:
+        return Vectors(self.loaded, [s.tokens for s in sentences]) if self.loaded else None
+
+    def probabilities(
+        self, sentences: Sequence[Sentence], vectors: Vectors | None = None
+    ) -> list[Float[np.ndarray, "outputs labels"]]:
+        """No sentence may be empty."""
+        tokens = [s.tokens for s in sentences]
+        results: dict[int, np.ndarray] = {}
+        vectors, weights = vectors or self.vectors(sentences), jax.device_put(self.weights)
+        compute = compute_for(jax.local_devices()[0], "float32")
+        for bucket in buckets(list(map(len, tokens)), _ROWS, range(len(tokens))):
+            ids, layers = word_ids(self.spec, tokens, bucket), vectors and vectors.of(bucket)
+            rows = np.asarray(_probabilities(self.spec, compute, weights, ids, layers))
+            results |= {i: rows[row, sentences[i].outputs] for row, i in enumerate(bucket.members)}
+        return [results[i] for i in range(len(sentences))]
+
+    def labels(self, probabilities: np.ndarray) -> list[str]:
+        return [self.spec.labels[i] for i in probabilities.argmax(axis=1)]
+
+    def predict(self, lines: Iterable[str]) -> Iterator[Classified | Tagged]:
+        """Labels each line of raw text in turn, which the model's own tokenizer splits.
+
+        >>> (tagged,) = bilm_jax.load_task("tagger").predict(["The bank closed."])
+        """
+        if isinstance(lines, str | bytes | os.PathLike):
+            raise BilmError("predict takes a list of sentences, each of which is one string.")
+        return self._predictions(itertools.starmap(self._split, enumerate(lines, 1)))
+
+    def _predictions(self, lines: Iterator[list[str]]) -> Iterator[Classified | Tagged]:
+        while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            sentences = [sentence_of(self.spec.kind, self.tokenizer, x) for x in block if x]
+            results = iter(self.probabilities(sentences) if sentences else ())
+            for words in block:
+                chances = next(results) if words else np.empty((0, len(self.spec.labels)))
+                if self.spec.kind == "tag":
+                    yield Tagged(words, self.labels(chances))
+                else:
+                    by_label = dict(zip(self.spec.labels, chances.ravel().tolist(), strict=False))
+                    yield Classified(self.labels(chances)[0] if words else None, by_label)
+
+    def _split(self, number: int, line: str) -> list[str]:
+        if not isinstance(line, str):
+            raise BilmError(f"Line {number} is a {type(line).__name__}, where a string belongs.")
+        whole_words = self.spec.kind == "tag" and self.tokenizer.kind == "sentencepiece"
+        words = line.split() if whole_words else self.tokenizer.tokenize(line)
+        check_length(len(words), f"Line {number}")
+        return words
+
+    def mixes(self) -> list[Mix]:
+        mixes = TaskNetwork(stored(self.weights), self.spec).mixes
+        return [Mix(m.weights().tolist(), float(m.gamma[...])) for m in mixes]
+
+    def save(self, folder: Path, results: dict[str, object]) -> None:
+        """With a biLM, the folder is also its native export."""
+        if self.bilm:
+            write_native(self.bilm, folder)
+        self.tokenizer.save(folder)
+        save_arrays(self.weights, folder / WEIGHTS_FILE)
+        own = [name for name in (WEIGHTS_FILE, MODEL_FILE) if (folder / name).exists()]
+        content = {
+            "results": results,
+            "tokenizer": self.tokenizer.entry,
+            "sha256": {name: sha256(folder / name) for name in own},
+            "network": asdict(self.spec),
+        }
+        write_manifest(folder / MANIFEST, "task model", content)
+
+
+def load_task(path: PathLike) -> TaskModel:
+    """Opens a folder that `finetune` wrote."""
+    location = locate(path)
+    folder = fetch_remote(location) if is_remote(location) else Path(location)
+    if not (folder / MANIFEST).is_file():
+        raise BilmError(f"{path} is not a task model: it has no {MANIFEST}. See `bilm finetune`.")
+    manifest = read_manifest(folder / MANIFEST, "task model")
+    for name in manifest["sha256"]:
+        checked_file(folder, name, manifest)
+    spec = TypeAdapter(TaskSpec).validate_python(manifest["network"])
+    tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
+    bilm = read_native(folder) if spec.mixes else None
+    return TaskModel(spec, load_file(folder / WEIGHTS_FILE), tokenizer, bilm)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _probabilities(
+    spec: TaskSpec, compute: Compute, weights: dict[str, Array], ids: Array, layers: Array | None
+) -> Array:
+    return jax.nn.softmax(TaskNetwork(stored(weights), spec)(ids, layers, compute))

@@ -1,0 +1,1 @@
+"""What process 0 reports about a run."""

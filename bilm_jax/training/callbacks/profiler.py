@@ -1,0 +1,43 @@
+"""A profiler trace of some steps, for TensorBoard or Perfetto."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import jax
+
+from bilm_jax.io.paths import copy_file, is_remote
+from bilm_jax.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Profile:
+    def __init__(self, run: Run, steps: tuple[int, int] | None) -> None:
+        self._folder, self._steps = run.path / "profile", steps
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def after(self, step: int) -> None:
+        if self._steps is None:
+            return
+        first, last = self._steps
+        if step >= last:
+            self.stop()
+        elif step + 1 >= first and self._scratch is None:
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # it would slow the host down, and so change the answer
+            self._scratch = tempfile.TemporaryDirectory()  # the profiler cannot write to gs://
+            jax.profiler.start_trace(self._scratch.name, profiler_options=options)
+
+    def stop(self) -> None:
+        if self._scratch is None:
+            return
+        scratch, self._scratch = self._scratch, None
+        with scratch as local:
+            jax.profiler.stop_trace()
+            for file in filter(Path.is_file, Path(local).rglob("*")):
+                target = self._folder / file.relative_to(local)
+                if not is_remote(target):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                copy_file(file, target)
+        log.info(f"Wrote a profile to {self._folder}")

@@ -1,0 +1,36 @@
+import shutil
+
+import matplotlib.image
+import numpy as np
+
+from bilm_jax.analysis.report import read_history
+from tests import tiny
+from tests.analysis.page import Page
+
+
+def test_evaluations_are_placed_at_their_steps_tokens_and_time(trained):
+    curve, seconds = read_history(trained, "run").perplexity, tiny.metrics(trained, "elapsed_s")
+    expected = list(tiny.metrics(trained, "heldout_perplexity").values())
+    np.testing.assert_allclose(curve, [[400, 800], [seconds[10], seconds[20]], expected])
+
+
+def test_a_page_of_several_runs_needs_nothing_else_and_keeps_names_as_text(trained, bilm, tmp_path):
+    odd = shutil.copytree(trained, tmp_path / "_<script>$x^$")
+    (odd / "metrics.jsonl").write_text(
+        '{"step": 1, "tokens": 40, "elapsed_s": 1, "loss": 3}\n'
+        '{"step": 2, "tokens": 80, "elapsed_s": 2, "loss": null}\n{"step": 3, "to'
+    )
+    assert bilm("report", trained, odd, "--out", tmp_path / "new/r.html").code == 0
+    page = Page(tmp_path / "new/r.html")
+    assert page.text.count(odd.name) == 2 and not page.tags["script"]
+    assert f"{tiny.metrics(trained, 'heldout_perplexity')[20]:.1f}" in page.text
+    assert page.tags["svg"] == 1 and all(link.startswith("#") for link in page.links)
+
+
+def test_a_picture_can_be_redrawn_and_mistakes_are_named(trained, bilm, tmp_path):
+    for _ in range(2):
+        assert bilm("report", trained, "--out", tmp_path / "r.png").code == 0
+    pixels = matplotlib.image.imread(tmp_path / "r.png")
+    assert (pixels[..., 2] - pixels[..., 0] > 0.3).sum() > 1000  # the first run's blue
+    bilm("report", tmp_path, "--out", tmp_path / "r.png").refuses("is not a run")
+    bilm("report", trained, "--out", tmp_path / "r.pdf").refuses(".html or .png")

@@ -1,0 +1,133 @@
+"""The Flax and PyTorch modules, and the ONNX export, against `Model.embed`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import bilm_jax
+from bilm_jax.config.loading import load_config
+from bilm_jax.formats.stored_model import StoredModel, dense_shapes
+from bilm_jax.inference.export import write_export
+from tests import reference, tiny
+
+SENTENCES = [*reference.sentences(), []]
+ODD = (
+    "model.encoder={activation: tanh, max_characters: 7, filters: [[2, 3], [7, 5]], highways: 0}",
+    "model.lstm={layers: 3, cells: 8, cell_clip: null, residual: false}",
+)
+
+
+@pytest.fixture(scope="module", params=["trained", "odd"])
+def exported(request, trained, tmp_path_factory):
+    from bilm_jax.runs.opening import open_model
+
+    config, random = load_config(str(tiny.CONFIG), ODD).model, np.random.default_rng(0)
+    weights = {k: random.normal(0, 0.3, s).astype("f") for k, s in dense_shapes(config).items()}
+    model = (
+        open_model(trained) if request.param == "trained" else StoredModel("odd", config, weights)
+    )
+    write_export(model, out := tmp_path_factory.mktemp("export"), "native")
+    return out, bilm_jax.batch_to_ids(SENTENCES, model.config.encoder.max_characters)
+
+
+def assert_our_vectors(path, state, layers, mask):
+    expected = bilm_jax.load(path).embed(SENTENCES, state)
+    for padded, real, vectors in zip(np.asarray(layers), np.asarray(mask), expected, strict=True):
+        np.testing.assert_allclose(padded[:, real], vectors, atol=1e-5)
+        assert not padded[:, ~real].any()
+
+
+@pytest.mark.parametrize("state", ["warm", "zero"])
+def test_flax(exported, state):
+    path, ids = exported
+    layers = nnx.jit(lambda elmo, ids: elmo.layers(ids))(bilm_jax.Elmo(path, state=state), ids)
+    assert_our_vectors(path, state, *layers)
+
+
+@pytest.mark.parametrize("state", ["warm", "zero"])
+def test_onnx(exported, state, bilm, tmp_path):
+    import onnxruntime
+
+    path, ids = exported
+    assert bilm("export", path, "--out", tmp_path, "--format", "onnx", "--state", state).code == 0
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    layers, mask = session.run(None, {"character_ids": ids})
+    assert_our_vectors(path, state, layers, mask)
+    alone, _ = session.run(None, {"character_ids": ids[1:2, :1]})
+    np.testing.assert_allclose(alone, layers[1:2, :, :1], atol=1e-5)
+
+
+@pytest.mark.parametrize("state", ["warm", "zero"])
+def test_torch(exported, state):
+    torch = pytest.importorskip("torch")
+    from bilm_jax.torch import Elmo
+
+    path, ids = exported
+    assert_our_vectors(path, state, *Elmo(path, state=state).layers(torch.tensor(ids)))
+
+
+def test_batch_to_ids_by_hand():
+    ids = bilm_jax.batch_to_ids([["é", "<S>"], ["abcdef"]], 6)
+    assert ids.tolist() == [
+        [[259, 196, 170, 260, 261, 261], [259, 257, 260, 261, 261, 261]],
+        [[259, 98, 99, 100, 101, 260], [0] * 6],
+    ]
+
+
+def test_scalar_mix_by_hand():
+    layers = np.array([[[1.0, 3.0]], [[8.0, 0.0]]])
+    for layer_norm, expected in ((False, [12.5, 1.5]), (True, [1.0, -1.0])):
+        mix = bilm_jax.ScalarMix(2, layer_norm=layer_norm, l2=0.5)
+        mix.scalars[...], mix.gamma[...] = np.log([1.0, 3.0]), 2.0
+        np.testing.assert_allclose(mix(layers), [expected], rtol=1e-5)
+    assert mix.penalty() == pytest.approx(0.5 * np.log(3) ** 2)
+
+
+def test_frozen_weights_are_not_parameters_and_dropout_is_for_training(reference_export):
+    elmo = bilm_jax.Elmo(reference_export, mixes=2, dropout=0.5, rngs=nnx.Rngs(0))
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(elmo, nnx.Param))) == 2 * (3 + 1)
+    ids, call = bilm_jax.batch_to_ids(SENTENCES), nnx.jit(lambda elmo, ids: elmo(ids))
+    (first, second), mask = call(elmo, ids)
+    assert (first[mask] == 0).mean() == pytest.approx(0.5, abs=0.05) and (first != second).any()
+    elmo.eval()
+    np.testing.assert_allclose(call(elmo, ids)[0][0], elmo.layers(ids)[0].mean(axis=1), atol=1e-5)
+
+
+def test_flax_and_torch_have_the_same_gradients(reference_export):
+    torch = pytest.importorskip("torch")
+    from bilm_jax.torch import Elmo
+
+    options, ids = {"trainable": True, "layer_norm": True}, bilm_jax.batch_to_ids(SENTENCES[:4])
+    loss = nnx.jit(nnx.grad(lambda elmo: (elmo(ids)[0][0] ** 3).mean()))
+    ours, theirs = (
+        loss(bilm_jax.Elmo(reference_export, **options)),
+        Elmo(reference_export, **options),
+    )
+    (theirs(torch.tensor(ids))[0][0] ** 3).mean().backward()
+    gradients = jax.tree.leaves(ours["bilm"], is_leaf=lambda x: isinstance(x, nnx.Variable))
+    assert len(gradients) == len(list(theirs.bilm.parameters()))
+    for name, gradient in ((x.stored_as, x) for x in gradients):
+        expected = theirs.bilm.get_parameter(name.replace(".", "_")).grad
+        assert expected.abs().max() > 0
+        np.testing.assert_allclose(gradient[...], expected, atol=1e-5, err_msg=name)
+    np.testing.assert_allclose(
+        ours["mixes"][0]["scalars"][...], theirs.mixes[0].scalars.grad, atol=1e-5
+    )
+    assert not any(p.requires_grad for p in Elmo(reference_export).bilm.parameters())
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("library", ["flax", "torch"])
+def test_the_examples_learn_and_the_torch_one_never_imports_jax(library, reference_export):
+    pytest.importorskip(library)
+    example = Path(__file__).parents[2] / f"examples/{library}_tagger.py"
+    command = [sys.executable, "-X", "importtime", example, reference_export]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if "loss" in line]
+    assert losses[-1] < 0.7 * losses[0]
+    assert (" jax\n" in result.stderr) == (library == "flax")

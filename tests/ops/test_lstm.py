@@ -1,0 +1,60 @@
+"""Every LSTM implementation against the plain one, in values and in gradients."""
+
+from functools import cache
+from typing import get_args
+
+import jax
+import numpy as np
+import pytest
+
+from bilm_jax.config.schema import LSTMConfig, LSTMImplementation
+from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.lstm import lstm
+from bilm_jax.ops.lstm.cell import Kernels, LSTMState
+
+FAST = [name for name in get_args(LSTMImplementation) if name != "plain"]
+SHAPES = pytest.mark.parametrize("dim", [4, 8], ids=["projected", "not projected"])
+
+
+@cache
+def both_passes(implementation, dtype, dim, clips):
+    config = LSTMConfig(cells=8, dim=dim, cell_clip=clips[0], projection_clip=clips[1])
+    rows, random = 6, np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.standard_normal((2, *shape), np.float32) / 2
+
+    projection = normal(8, dim) if config.projects else None
+    kernels = Kernels(normal(dim, 32), normal(dim, 32), normal(32), projection)
+    inputs = kernels, normal(3, rows, dim), LSTMState(normal(rows, 8), normal(rows, dim))
+
+    def layer(*inputs):
+        return lstm(
+            config, Compute(dtype, accelerator=True), *inputs, implementation=implementation
+        )
+
+    @jax.jit
+    def run(*inputs):
+        outputs, pull_back = jax.vjp(layer, *inputs)
+        return jax.tree.leaves((outputs, pull_back(outputs)))
+
+    return jax.device_get(run(*inputs))
+
+
+@SHAPES
+@pytest.mark.parametrize("implementation", FAST)
+def test_in_float32_with_values_that_are_clipped(implementation, dim):
+    plain, ours = (both_passes(x, "float32", dim, (0.7, 0.4)) for x in ("plain", implementation))
+    assert np.abs(plain[1]).max() == np.float32(0.7)
+    for one, other in zip(ours, plain, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)
+
+
+@SHAPES
+@pytest.mark.parametrize("implementation", get_args(LSTMImplementation))
+def test_in_bfloat16_within_a_few_roundings(implementation, dim):
+    """bfloat16 rounds by up to 0.4%. The clips are wide, since a gradient jumps at a clip."""
+    plain = both_passes("plain", "float32", dim, (3, 3))
+    for one, other in zip(both_passes(implementation, "bfloat16", dim, (3, 3)), plain, strict=True):
+        assert one.dtype == np.float32
+        assert 1e-4 < np.linalg.norm(one - other) / np.linalg.norm(other) < 0.02

@@ -1,0 +1,33 @@
+"""The tutorial's commands, run as a reader would paste them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TUTORIAL = Path(__file__).parents[1] / "docs/tutorial.md"
+
+
+def follow_tutorial(programs, folder):
+    """`programs` is the folder that has `python` and `bilm`."""
+    script = "".join(re.findall(r"^```sh\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S))
+    ours = "XLA_FLAGS", "JAX_NUM_CPU_DEVICES"
+    environment = {name: x for name, x in os.environ.items() if name not in ours}
+    environment["PATH"] = f"{programs}{os.pathsep}{os.environ['PATH']}"
+    command = ["bash", "-euo", "pipefail", "-c", script]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    first, *_, last = map(float, re.findall(r"held-out perplexity ([\d.]+)", result.stderr))
+    assert "Resuming from step" in result.stderr and last < first
+    cosines = list(map(float, re.findall(r"cosine of (-?[\d.]+)", result.stdout)))
+    assert cosines[0] == 1 > max(cosines[1:])
+    assert "the\tO\n" in result.stdout and "senate\tB-NAME\n" in result.stdout
+    return result.stdout + result.stderr
+
+
+@pytest.mark.processes
+def test_the_tutorial_leads_to_a_tagger(tmp_path):
+    follow_tutorial(Path(sys.executable).parent, tmp_path)
