@@ -27,7 +27,7 @@ def run_bilm_tf(material: Material, steps: int, python: str) -> History:
         path.write_text(json.dumps(json.loads(path.read_text()) | length))
         files = material.corpus(_WORDS) / "vocab.txt", material.plain_text("train", 300_000)
         worker = [python, "-m", "benchmarks.workers.bilm_tf", "losses"]
-        log.write_bytes(subprocess.check_output([*worker, path, *files, material.folder / "tf"]))
+        log.write_bytes(subprocess.check_output([*worker, path, *files, material.folder]))
     lines = [line.split()[1:] for line in log.read_text().splitlines() if line.startswith("loss ")]
     seconds, losses = np.array(lines, float).T
     tokens = config.train.tokens_per_step * np.arange(1, len(losses) + 1)

@@ -35,7 +35,8 @@ def losses(*arguments: str) -> None:
 
     def printing(session: tf.Session, fetches: Any, *rest: Any, **options: Any) -> Any:
         results = run(session, fetches, *rest, **options)
-        if isinstance(fetches, list):  # a step, whose third result is the exponential of its loss
+        # A step's third result is the exponential of its loss.
+        if isinstance(fetches, list) and len(fetches) > 2 and np.isscalar(results[2]):
             print("loss", time.monotonic(), np.log(results[2]))
         return results
 

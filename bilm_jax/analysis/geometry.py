@@ -25,8 +25,8 @@ def intra_sentence_similarity(vectors: Vectors) -> PerLayer:
 
 
 def explainable_variance(vectors: Vectors) -> PerLayer:
-    """The first singular value's share of the squares. The vectors are not centred, so this is how
-    well one fixed direction could stand in for them all."""
+    """Returns the fraction of the squared singular values that the first one has. The vectors are
+    not centred, so this is how well one fixed direction could stand in for them all."""
     squares = np.linalg.svd(vectors.astype(np.float64), compute_uv=False) ** 2
     return squares[..., 0] / np.maximum(squares.sum(axis=-1), 1e-30)
 

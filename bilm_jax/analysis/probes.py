@@ -88,7 +88,7 @@ def probe_senses(
 def nearest_centroid(
     centroids: Float[np.ndarray, "senses layers dim"], vectors: Float[np.ndarray, "layers dim"]
 ) -> np.ndarray:
-    """For each layer, by cosine. A tie goes to the first, which is the most frequent sense."""
+    """Returns each layer's nearest sense by cosine. A tie goes to the first, the most frequent."""
     lengths = np.linalg.norm(centroids, axis=-1) * np.linalg.norm(vectors, axis=-1)
     cosines = (centroids * vectors).sum(axis=-1) / np.maximum(lengths, 1e-30)
     return np.argmax(cosines >= cosines.max(axis=0) - _TIED, axis=0)

@@ -45,7 +45,7 @@ class History(NamedTuple):
 
 
 def write_report(runs: Sequence[PathLike], out: PathLike) -> None:
-    """A page or, if `out` ends in .png, a picture."""
+    """Writes an HTML page or, if `out` ends in .png, a picture."""
     path = pages.check_target(out, ".html", ".png")
     names = [Run(run).path.name for run in runs]
     names = names if len(set(names)) == len(names) else [os.fspath(run) for run in runs]
@@ -124,6 +124,6 @@ def _scale_perplexity(axes: Axes, values: np.ndarray) -> None:
 
 
 def _thinned(curve: Curve) -> Curve:
-    """The means of equal stretches, for a run that logged more points than can be seen."""
+    """Averages neighbouring points, for a run that logged more than a picture can show."""
     parts = min(len(curve.values), _MOST_POINTS)
     return Curve(*(np.array([x.mean() for x in np.array_split(axis, parts)]) for axis in curve))

@@ -50,7 +50,7 @@ class Indexer:
 def _in_parallel(
     blocks: Iterator[list[str]], tokenizer: Tokenizer
 ) -> Iterator[tuple[pa.Array, Block]]:
-    """In input order, with a bounded number of blocks in flight."""
+    """Indexes blocks in worker processes, a few at a time, and yields the results in order."""
     first = list(itertools.islice(blocks, 2))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(cores or 1, _MAX_WORKERS)

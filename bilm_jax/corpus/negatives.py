@@ -36,7 +36,7 @@ def draw_negatives(
 def log_expected_count(
     ids: Int[np.ndarray, "*shape"], tries: int | np.ndarray, vocabulary: int
 ) -> Float[np.ndarray, "*shape"]:
-    """ln(1 - (1 - p)^tries): what is taken off an id's logit for its chance of being drawn."""
+    """Returns ln(1 - (1 - p)^tries), the log of each id's chance of being in a draw."""
     return np.log(
         -np.expm1(np.asarray(tries, np.float32) * _log_chance_of_missing(vocabulary)[ids])
     )
@@ -44,7 +44,7 @@ def log_expected_count(
 
 @lru_cache(maxsize=8)
 def _scratch(size: int, thread: int) -> np.ndarray:
-    """A fresh array for each draw would cost a page fault for most of its ids."""
+    """Returns a reused array, since a fresh one for each draw would cost many page faults."""
     return np.empty(size, np.int32)
 
 

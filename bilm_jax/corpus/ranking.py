@@ -50,7 +50,7 @@ def by_frequency(types: pa.Array, counts: np.ndarray) -> np.ndarray:
 
 
 def mend_order(given: WordList, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The given words as the sampler assumes them: markers first, then by falling count."""
+    """Orders the given words as the sampler assumes: markers first, then by falling count."""
     words = ids[ids >= len(MARKERS)]
     if not counts[words].any():
         raise BilmError(

@@ -18,7 +18,7 @@ def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.RandomSta
 
 
 def permutation(size: int, seed: int, purpose: Purpose, *indices: int) -> np.ndarray:
-    """By sorting random keys: NumPy's own shuffle would hold the interpreter lock for seconds."""
+    """Shuffles by sorting random keys, since NumPy's shuffle would hold the GIL for seconds."""
     keys = np.random.PCG64([seed, purpose, *indices]).random_raw(size)
     low = np.uint64((1 << size.bit_length()) - 1)
     keys &= ~low

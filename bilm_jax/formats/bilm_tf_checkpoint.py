@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_steps(folder: Path) -> dict[int, Path]:
-    """From the files themselves: TensorFlow's own list has the paths of the training machine."""
+    """Finds checkpoints by file name, since TensorFlow's list has the training machine's paths."""
     found = ((re.search(r"-(\d+)\.index$", path.name), path) for path in folder.glob("*.index"))
     return {int(match[1]) if match else 0: path.with_suffix("") for match, path in found}
 
@@ -89,7 +89,7 @@ def _hdf5_name(variable: str) -> str:
 
 
 def _read_vocabulary(path: Path) -> Vocabulary:
-    """A row is a row of the softmax, as bilm-tf numbered them, so none is mended or moved."""
+    """Line i names word i of bilm-tf's softmax, so no line may be corrected or moved."""
     with path.open("rb") as file:
         rows = [line.strip() for block in read_lines(file, str(path), "utf-8") for line in block]
     rows = [row for row in rows if row != "!!!MAXTERMID"]

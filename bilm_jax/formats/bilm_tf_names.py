@@ -43,7 +43,8 @@ def to_bilm_tf(arrays: Mapping[str, np.ndarray]) -> Arrays:
 
 
 def from_bilm_tf(theirs: Mapping[str, np.ndarray], config: ModelConfig, mismatch: str) -> Arrays:
-    """The dense arrays. `mismatch` begins the error if `theirs` does not fit `config`."""
+    """Returns the dense weights under our names. If they do not fit `config`, the error begins with
+    `mismatch`."""
     shapes, dim = dense_shapes(config), config.lstm.dim
     blanks = {name: np.broadcast_to(np.int8(0), shape) for name, shape in shapes.items()}
     dense = {name: x for name, x in theirs.items() if not name.startswith("softmax/")}

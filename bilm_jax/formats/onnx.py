@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, checker, helper, numpy_helper, save_model
+from numpy.typing import ArrayLike
+from onnx import NodeProto, TensorProto, checker, helper, numpy_helper, save_model
 
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.formats.stored_model import Arrays
@@ -22,11 +23,11 @@ _OPSET, _IR_VERSION = 17, 8
 class _Graph:
     """Calling it adds a node and returns its output's name. Arrays and lists become constants."""
 
-    def __init__(self, prefix: str, constants: list[Any]) -> None:
-        self.nodes: list[Any] = []
+    def __init__(self, prefix: str, constants: list[TensorProto]) -> None:
+        self.nodes: list[NodeProto] = []
         self._prefix, self.constants = prefix, constants
 
-    def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+    def __call__(self, op: str, *inputs: ArrayLike, outputs: int = 1, **attributes: Any) -> Any:
         names = [f"{self._prefix}{op}{len(self.nodes)}_{i}" for i in range(outputs)]
         self.nodes.append(helper.make_node(op, list(map(self._name, inputs)), names, **attributes))
         return names if outputs > 1 else names[0]
@@ -34,7 +35,7 @@ class _Graph:
     def name(self, value: str, name: str) -> None:
         self.nodes.append(helper.make_node("Identity", [value], [name]))
 
-    def _name(self, value: Any) -> str:
+    def _name(self, value: ArrayLike) -> str:
         if isinstance(value, str):
             return value
         array = np.asarray(value)
@@ -91,7 +92,7 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
     checker.check_model(folder / MODEL_FILE)
 
 
-def _encode(g: _Graph, config: ModelConfig, weights: Arrays, ids: Any) -> str:
+def _encode(g: _Graph, config: ModelConfig, weights: Arrays, ids: ArrayLike) -> str:
     def affine(name: str, x: str) -> str:
         return str(g("Gemm", x, weights[f"encoder.{name}.kernel"], weights[f"encoder.{name}.bias"]))
 

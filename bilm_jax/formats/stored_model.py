@@ -69,7 +69,7 @@ def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """Without the softmax."""
+    """Counts the dense weights, which leaves out the softmax."""
     return sum(map(math.prod, dense_shapes(config).values()))
 
 
@@ -85,7 +85,7 @@ def softmax_shapes(config: ModelConfig, words: int) -> dict[str, Shape]:
 def check_shapes(
     arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape], mismatch: str
 ) -> None:
-    """`mismatch` says which two things disagree."""
+    """Refuses arrays of other names or shapes, with an error that begins with `mismatch`."""
     for name in sorted(shapes.keys() | arrays.keys()):
         found = tuple(arrays[name].shape) if name in arrays else "absent"
         if found != (expected := shapes.get(name, "absent")):

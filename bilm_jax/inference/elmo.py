@@ -11,7 +11,7 @@ from bilm_jax.io.paths import PathLike
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.padded import sentence_layers
 from bilm_jax.model.scalar_mix import ScalarMix
-from bilm_jax.model.weights import stored
+from bilm_jax.model.weights import named_arrays, stored
 
 
 class Frozen(nnx.Variable):
@@ -48,7 +48,11 @@ class Elmo(nnx.Module):
         loaded = load(model)
         config, self._compute = loaded.stored.config, loaded.reader.compute
         bilm = BiLM(stored(jax.device_put(loaded.stored.weights)), config)
-        self.bilm = bilm if trainable else _frozen(bilm)
+        # The biLM is held as its structure and its weights. Users' checkpoints of this module name
+        # each weight `bilm/STORED_NAME`, which a nested module would change.
+        weights, kind = named_arrays(bilm), nnx.Param if trainable else Frozen
+        self._structure, self._names = jax.tree.structure(bilm), tuple(weights)
+        self.bilm = nnx.Dict({name: kind(x) for name, x in weights.items()})
         self.start = Frozen(jax.device_put(loaded.reader.start_state(state)))
         layers, self.dim = loaded.layers, loaded.dim
         self.mixes = nnx.List(ScalarMix(layers, layer_norm=layer_norm, l2=l2) for _ in range(mixes))
@@ -66,18 +70,12 @@ class Elmo(nnx.Module):
         self, ids: Int[Array, "batch words chars"]
     ) -> tuple[Float[Array, "batch layers words dim"], Bool[Array, "batch words"]]:
         """Returns the vectors before mixing, as `Model.embed` gives them, and the mask."""
-        width = self.bilm.config.encoder.max_characters
+        bilm = jax.tree.unflatten(self._structure, [self.bilm[name][...] for name in self._names])
+        width = bilm.config.encoder.max_characters
         if ids.ndim != 3 or ids.shape[2] != width:
             raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
-        return sentence_layers(self.bilm, self.start.get_value(), jnp.asarray(ids), self._compute)
+        return sentence_layers(bilm, self.start.get_value(), jnp.asarray(ids), self._compute)
 
     def penalty(self) -> Float[Array, ""]:
         """Returns the mixes' L2 term, to add to the task's loss."""
         return jnp.sum(jnp.array([mix.penalty() for mix in self.mixes]))
-
-
-def _frozen(model: BiLM) -> BiLM:
-    def freeze(weight: nnx.Param) -> Frozen:
-        return Frozen(weight.get_value(), stored_as=weight.stored_as)
-
-    return jax.tree.map(freeze, model, is_leaf=lambda x: isinstance(x, nnx.Param))

@@ -38,7 +38,7 @@ def locate(path: PathLike) -> epath.Path:
 
 
 def bundled(folder: str) -> Path:
-    """`configs`, `data` or `launch`: inside the package in a wheel, beside it in a checkout."""
+    """Finds `configs`, `data` or `launch`, which a wheel has inside the package."""
     package = Path(__file__).parents[1]
     inside = package / "_bundled" / folder
     return inside if inside.is_dir() else package.parent / folder
@@ -125,7 +125,7 @@ def gcs() -> "GCSFileSystem":
 
 
 def _disable_listing_cache() -> None:
-    """gcsfs, which epath and Orbax also use, would never see what other processes write."""
+    """With its cache, gcsfs (which epath and Orbax also use) never sees other processes' files."""
     import fsspec.config
 
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False

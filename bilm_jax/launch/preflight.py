@@ -67,7 +67,7 @@ def _inputs(train: TrainCommand) -> dict[str, str]:
 
 
 def _answers(url: str) -> bool:
-    """The job's account may have access to a bucket that this machine's account has not."""
+    """Whether the bucket can be read from here. If not, the job's account may still read it."""
     try:
         gcs().exists(url, timeout=_BUCKET_TIMEOUT_S)
     except Exception as error:

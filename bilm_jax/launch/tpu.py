@@ -137,7 +137,7 @@ def _default_project() -> str:
 
 
 def _refuse_earlier_job(run: str) -> None:
-    """A new record would replace the only note of which slice the earlier job holds."""
+    """Launching would overwrite the only record of the slice that an earlier job still holds."""
     if (earlier := TpuRecord.read(run)) is None:
         return
     gone = earlier.slice.describe().phase in (Phase.ABSENT, Phase.FOREIGN)

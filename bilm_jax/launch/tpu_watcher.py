@@ -138,7 +138,7 @@ class Watcher:
         return Exit.INTERRUPTED if from_elsewhere else self.cut_short()
 
     def _polls(self) -> Iterator[tuple[Description, Reports]]:
-        """Without end, but skipping each poll at which gcloud fails."""
+        """Yields the slice's state and the workers' reports for ever, except when gcloud fails."""
         blind_polls = 0
         while True:
             try:

@@ -30,6 +30,7 @@ class ScalarMix(nnx.Module):
         return mixed if mask is None else mixed * jnp.asarray(mask)[..., None]
 
     def weights(self) -> Float[Array, " layers"]:
+        """Returns the layers' weights, which sum to 1."""
         return jax.nn.softmax(self.scalars[...])
 
     def penalty(self) -> Float[Array, ""]:

@@ -1,7 +1,7 @@
-"""Fetching the table rows that a device needs, and returning their gradients to the owners.
+"""Fetching the softmax words that a device needs, and returning their gradients to the owners.
 
-This runs inside `shard_map`. Each device asks once for each distinct row, so traffic follows the
-words in use and not the vocabulary. A round carries a fixed number of rows between each pair of
+This runs inside `shard_map`. Each device asks once for each distinct word, so traffic follows the
+words in use and not the vocabulary. A round carries a fixed number of words between each pair of
 devices; all devices agree on the number of rounds, which is one unless the ids are very uneven.
 """
 
@@ -20,7 +20,7 @@ class Exchange(NamedTuple):
     layout: TableLayout
     capacity: int
     wanted: Int[Array, " words"]
-    """Distinct rows of the whole table, sorted, and so grouped by owner; then padding."""
+    """Distinct indices into the whole table, sorted, and so grouped by owner; then padding."""
     bounds: Int[Array, " devices+1"]
     rounds: Array
 
@@ -28,22 +28,24 @@ class Exchange(NamedTuple):
     def plan(
         cls, layout: TableLayout, ids: Int[Array, " words"], capacity: int
     ) -> tuple["Exchange", Int[Array, " words"]]:
-        """Also returns where each id will be among the fetched rows."""
-        devices, rows = layout.devices, layout.shard_size
+        """Also returns where each id will be among the fetched words."""
+        devices, shard_size = layout.devices, layout.shard_size
         wanted, places = jnp.unique(
-            ids % devices * rows + ids // devices,
+            ids % devices * shard_size + ids // devices,
             size=min(len(ids), layout.words),
-            fill_value=devices * rows,
+            fill_value=devices * shard_size,
             return_inverse=True,
         )
-        bounds = jnp.searchsorted(wanted, jnp.arange(devices + 1) * rows, method="compare_all")
+        bounds = jnp.searchsorted(
+            wanted, jnp.arange(devices + 1) * shard_size, method="compare_all"
+        )
         rounds = lax.pmax(-(-jnp.diff(bounds).max() // capacity), AXIS)
         return cls(layout, capacity, wanted, bounds, rounds), places
 
     def fetch(self, shard: PyTree) -> tuple[PyTree, Array]:
-        """The wanted rows of each array in `shard`, and the rows of its own shard that this
-        device served, sorted and padded with rows past the end."""
-        size, rows = len(self.wanted), self.layout.shard_size
+        """Returns the wanted words from each array of `shard`. Also returns the indices that this
+        device served from its own shard, sorted, and padded with indices past its end."""
+        size, shard_size = len(self.wanted), self.layout.shard_size
         if self.layout.devices == 1:
             return jax.tree.map(lambda x: _take(x, self.wanted), shard), self.wanted
 
@@ -56,13 +58,13 @@ class Exchange(NamedTuple):
             )
             return fetched, so_far[1].at[asked].set(True, mode="drop")
 
-        start = _zeros(shard, size), jnp.zeros(rows, bool)
+        start = _zeros(shard, size), jnp.zeros(shard_size, bool)
         fetched, served = lax.fori_loop(0, self.rounds, one_round, start)
-        most = min(rows, size * self.layout.devices)
-        return fetched, jnp.flatnonzero(served, size=most, fill_value=rows)
+        most = min(shard_size, size * self.layout.devices)
+        return fetched, jnp.flatnonzero(served, size=most, fill_value=shard_size)
 
     def send_back(self, gradients: PyTree, served: Array) -> PyTree:
-        """The gradient of each served row, summed over the devices that used it."""
+        """The gradient of each served word, summed over the devices that used it."""
         if self.layout.devices == 1:
             return gradients
         count = len(served)
@@ -79,22 +81,22 @@ class Exchange(NamedTuple):
         return lax.fori_loop(0, self.rounds, one_round, _zeros(gradients, count))
 
     def _requests(self, i: Array) -> tuple[Array, Array]:
-        """This device's requests, as places in `wanted`, and the rows that others ask of it."""
+        """This device's requests, as places in `wanted`, and the words that others ask of it."""
         places = self.bounds[:-1, None] + i * self.capacity + jnp.arange(self.capacity)
         used = places < self.bounds[1:, None]
-        rows = jnp.where(
+        asking = jnp.where(
             used, _take(self.wanted, places) % self.layout.shard_size, self.layout.shard_size
         )
-        return jnp.where(used, places, len(self.wanted)), _swap(rows)
+        return jnp.where(used, places, len(self.wanted)), _swap(asking)
 
 
 def _swap(x: Array) -> Array:
     return lax.all_to_all(x, AXIS, 0, 0, tiled=True)
 
 
-def _take(x: Array, rows: Array) -> Array:
-    return x.at[rows].get(mode="fill", fill_value=0)
+def _take(x: Array, indices: Array) -> Array:
+    return x.at[indices].get(mode="fill", fill_value=0)
 
 
-def _zeros(like: PyTree, rows: int) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
+def _zeros(like: PyTree, words: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros((words, *x.shape[1:]), x.dtype), like)

@@ -69,7 +69,7 @@ class Checkpoints:
         return content
 
     def read(self, step: int, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        """Some or all of the arrays, not yet verified. A shape with no sharding gives NumPy."""
+        """Returns the arrays in `shapes`, unverified. A shape with no sharding gives NumPy."""
         wanted = {
             name: shape if shape.sharding else np.broadcast_to(np.float32(0), shape.shape)
             for name, shape in shapes.items()
@@ -97,7 +97,7 @@ class Checkpoints:
         return target
 
     def delete(self, step: int) -> None:
-        """It stops being a checkpoint first, so that no half-deleted one is ever restored."""
+        """Unmarks the checkpoint before deleting it, so that no half-deleted one is restored."""
         path = self.path(step)
         if is_remote(path):
             retried((path / COMMIT_FILE).unlink)(missing_ok=True)

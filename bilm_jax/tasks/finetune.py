@@ -38,16 +38,21 @@ class FinetuneResult:
     """What `finetune` chose and measured."""
 
     task: Kind
+    """`classify` or `tag`."""
     mode: Mode
+    """`frozen`, `full` or `none`."""
     metric: str
     """The score that chose the epoch: `span_f1` for BIO tags, otherwise `accuracy`."""
     epoch: int
+    """The epoch whose model was kept."""
     valid: Scores | None
     """`accuracy` and, for BIO tags, `precision`, `recall` and `span_f1`."""
     test: Scores | None
+    """The same scores, on the test file."""
     mixes: list[Mix]
     """Each scalar mix's layer `weights` and its scale `gamma`."""
     examples: int
+    """The number of training examples."""
     seed: int
 
 

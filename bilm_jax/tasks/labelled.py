@@ -37,7 +37,8 @@ class SenseUse(NamedTuple):
 
     @property
     def lemma(self) -> str:
-        """With its part of speech, if the sense is a WordNet key. Types 3 and 5 are adjectives."""
+        """The lemma, with its part of speech if the sense is a WordNet key. WordNet's types 3 and 5
+        are both adjectives."""
         lemma, _, rest = self.sense.partition("%")
         return f"{lemma}%{rest[:1].replace('5', '3')}" if re.match(r"[1-5]:", rest) else lemma
 
@@ -213,7 +214,7 @@ def _header(fields: list[str]) -> tuple[int, int] | None:
 
 
 def _unquoted(field: str) -> str:
-    """As a spreadsheet quotes it. In a file of tabs, any other quotation mark is text."""
+    """Removes a spreadsheet's quoting. In a file of tabs, any other quotation mark is text."""
     quoted = re.fullmatch(r'"((?:[^"]|"")+)"', field)
     return quoted[1].replace('""', '"') if quoted and quoted[1] == quoted[1].strip() else field
 

@@ -66,11 +66,11 @@ class Spellings:
 
 
 def columns_needed(ids: Int[np.ndarray, "words chars"]) -> Int[np.ndarray, " words"]:
-    """How far each word must be read: through its first padding, since all later windows of
-    pure padding are alike."""
+    """Returns the width that each word needs: its characters and one of padding, since all later
+    windows of pure padding give the same response."""
     return np.minimum((ids != PADDING).sum(axis=1) + 1, ids.shape[1])
 
 
 def marker_ids(max_characters: int) -> Int[np.ndarray, "direction chars"]:
-    """What each direction reads before a sentence."""
+    """Returns the character ids of `<S>` and `</S>`, with which the two directions start."""
     return Spellings.of([BOS, EOS]).character_ids(np.arange(2), max_characters)

@@ -11,8 +11,8 @@ _REMEDY = "Pass a list of token lists, such as [['the', 'cat'], ['yes']]; model.
 
 
 def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -> np.ndarray:
-    """Token lists to int64 ids of shape (batch, words, chars), as AllenNLP's function of this
-    name: character ids + 1, zeros past a sentence's end, and no sentence markers."""
+    """Turns token lists into int64 ids of shape (batch, words, chars), as AllenNLP's function of
+    this name does: character ids + 1, zeros past a sentence's end, and no sentence markers."""
     batch = list(checked_sentences(sentences))
     lengths, words = np.array([len(s) for s in batch], int), [w for s in batch for w in s]
     ids = np.zeros((len(batch), lengths.max(initial=0), max_characters), np.int64)
@@ -22,7 +22,7 @@ def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -
 
 
 def checked_sentences(sentences: Iterable[Sequence[str]]) -> Iterator[list[str]]:
-    """A string is a sequence too, and would silently be read as one word for each character."""
+    """Refuses a string, which would otherwise be read as one word for each character."""
     if isinstance(sentences, str | bytes):
         raise BilmError(f"Got a string where a list of token lists belongs. {_REMEDY}")
     return (_tokens(i, sentence) for i, sentence in enumerate(sentences))

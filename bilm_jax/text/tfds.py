@@ -5,7 +5,7 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import google_crc32c
 import numpy as np
@@ -15,6 +15,10 @@ from etils import epath
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.text.benchmark import open_benchmark
 from bilm_jax.text.reader import BLOCK_CHARACTERS, MAX_LINE_CHARACTERS, ReadOptions
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
+    from tensorflow_datasets.core.features import FeatureConnector
 
 _RECORDS_AT_ONCE = 4096
 
@@ -78,7 +82,7 @@ class Dataset:
         return text
 
 
-def _find(text: str) -> tuple[Any, str]:
+def _find(text: str) -> tuple["DatasetBuilder", str]:
     """The last part of the name is a split, unless the dataset has a config of that name."""
     os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's clients would probe a metadata server
     import tensorflow_datasets as tfds
@@ -95,7 +99,7 @@ def _find(text: str) -> tuple[Any, str]:
     raise BilmError(f"{text}: {cause} Check the name, and that TFDS_DATA_DIR is where it is kept.")
 
 
-def _prepare(builder: Any, text: str) -> Any:
+def _prepare(builder: "DatasetBuilder", text: str) -> "DatasetBuilder":
     import tensorflow_datasets as tfds
 
     if builder.name == "lm1b":
@@ -116,7 +120,7 @@ def _prepare(builder: Any, text: str) -> Any:
     return builder
 
 
-def _lm1b_builder(stock: Any) -> Any:
+def _lm1b_builder(stock: "DatasetBuilder") -> "DatasetBuilder":
     """The stock builder needs TensorFlow only to list its files."""
     import tensorflow_datasets as tfds
 
@@ -135,7 +139,7 @@ def _lm1b_builder(stock: Any) -> Any:
     return Lm1b
 
 
-def _text_fields(feature: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+def _text_fields(feature: "FeatureConnector", path: tuple[str, ...] = ()) -> Iterator[str]:
     import tensorflow_datasets as tfds
 
     if isinstance(feature, tfds.features.Sequence):

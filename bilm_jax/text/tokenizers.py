@@ -6,12 +6,15 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from etils import epath
 
 from bilm_jax.errors import DamagedError
 from bilm_jax.io.paths import PathLike
+
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
 
 Kind = Literal["whitespace", "words", "sentencepiece"]
 MODEL_FILE = "tokenizer.model"
@@ -57,14 +60,14 @@ class Tokenizer:
                     yield line
 
     @cached_property
-    def processor(self) -> Any:
+    def processor(self) -> "SentencePieceProcessor":
         import sentencepiece
 
         return sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
 
     @property
-    def entry(self) -> dict[str, Any]:
-        """What a manifest says of it."""
+    def entry(self) -> dict[str, str | bool]:
+        """The tokenizer's settings, as manifests store them."""
         return {"kind": self.kind, "nfc": self.nfc, "split_sentences": self.split_sentences}
 
     def save(self, folder: PathLike) -> None:

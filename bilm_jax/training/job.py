@@ -59,6 +59,7 @@ def join_job(
             if not processes.is_leader():
                 if leader != socket.gethostname():
                     log.info(f"This is process {jax.process_index()}. The log is on {leader}.")
+                stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.ERROR)
             _check_agreement(record)
             check_devices(record.config, jax.device_count())

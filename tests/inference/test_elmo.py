@@ -98,6 +98,12 @@ def test_frozen_weights_are_not_parameters_and_dropout_is_for_training(reference
     np.testing.assert_allclose(call(elmo, ids)[0][0], elmo.layers(ids)[0].mean(axis=1), atol=1e-5)
 
 
+def test_the_names_in_a_users_checkpoint_of_elmo_stay_as_released(reference_export):
+    state = nnx.state(bilm_jax.Elmo(reference_export))
+    assert set(state) == {"bilm", "mixes", "start"}
+    assert set(state["bilm"]) == set(dense_shapes(reference.config().model))
+
+
 def test_flax_and_torch_have_the_same_gradients(reference_export):
     torch = pytest.importorskip("torch")
     from bilm_jax.torch import Elmo
@@ -109,9 +115,7 @@ def test_flax_and_torch_have_the_same_gradients(reference_export):
         Elmo(reference_export, **options),
     )
     (theirs(torch.tensor(ids))[0][0] ** 3).mean().backward()
-    gradients = jax.tree.leaves(ours["bilm"], is_leaf=lambda x: isinstance(x, nnx.Variable))
-    assert len(gradients) == len(list(theirs.bilm.parameters()))
-    for name, gradient in ((x.stored_as, x) for x in gradients):
+    for name, gradient in ours["bilm"].items():
         expected = theirs.bilm.get_parameter(name.replace(".", "_")).grad
         assert expected.abs().max() > 0
         np.testing.assert_allclose(gradient[...], expected, atol=1e-5, err_msg=name)
