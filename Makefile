@@ -34,7 +34,7 @@ peers: .venv-peers/done .venv-bilm-tf/done
 
 requirements:
 	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet \
-		--extra demo --extra dev --extra onnx pyproject.toml --output-file requirements.txt
+		--extra demo --extra dev --extra onnx --extra plan-gpu pyproject.toml --output-file requirements.txt
 
 .venv/demo.done: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=...")'

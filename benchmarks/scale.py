@@ -4,7 +4,9 @@ The text is generated: Zipf-distributed words, in sentences of about 25. It need
 """
 
 import argparse
+import contextlib
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.store import open_corpus
 
-SHARDS, SEEK_TO = 100, 900_000
+SHARDS, TIMED_TOKENS = 100, 20_000_000
 
 
 def generate(folder: Path, words: int, types: int) -> None:
@@ -54,36 +56,35 @@ def measure_prepare(text: Path, corpus: Path) -> dict[str, float]:
     }
 
 
-def measure_batches(path: Path) -> dict[str, float]:
-    """For `elmo`: its rows of word ids alone, and whole batches, which add character ids,
-    negatives and the transfer to the device."""
+def measure_batches(path: Path, preset: str, devices: int) -> dict[str, float]:
+    """Times the batches that one host's `devices` would get, from threads as in training."""
     import jax
 
     from bilm_jax.parallel.mesh import make_mesh
     from bilm_jax.training.batches import Batches
 
-    mesh, config, began = make_mesh(jax.devices()[:1]), load_config("elmo"), time.perf_counter()
-    corpus = open_corpus(path)
+    mesh, config, began = (
+        make_mesh(jax.devices()[:devices]),
+        load_config(preset),
+        time.perf_counter(),
+    )
+    corpus, tokens = open_corpus(path), config.train.tokens_per_step
     batches = Batches(corpus, rows := RowReader(corpus.train, config.train, 0), config, mesh)
-    batches.at(SEEK_TO)
-    seek_s, epoch = time.perf_counter() - began, rows.steps_per_epoch
-    began = time.perf_counter()
-    for step in range(SEEK_TO, SEEK_TO + 1000):
-        rows.read(step, range(config.train.global_batch))
-    rows_s = (time.perf_counter() - began) / 1000
-    end, times = (SEEK_TO // epoch + 1) * epoch, []
-    for step in range(end - 1500, end + 500):  # the next shuffle runs meanwhile
-        began = time.perf_counter()
-        batches.at(step)
-        times.append(time.perf_counter() - began)
-    return {
-        "open_and_seek_s": seek_s,
-        "row_tokens_per_s": config.train.tokens_per_step / rows_s,
-        "batch_tokens_per_s": config.train.tokens_per_step / float(np.mean(times[1000:])),
-        "median_batch_ms": 1000 * float(np.median(times)),
-        "first_batch_of_epoch_ms": 1000 * times[1500],
-        "slowest_batch_ms": 1000 * max(times),
-    }
+    first = rows.steps_per_epoch * 8 // 10 + 8 * rows.steps_per_epoch  # far into the ninth epoch
+    batches.at(first)
+    result = {"open_and_seek_s": time.perf_counter() - began}
+
+    def times(first: int, count: int, threads: int) -> np.ndarray:
+        with contextlib.closing(batches.starting_at(first, threads)) as upcoming:
+            return np.diff([time.perf_counter() for _ in zip(range(count), upcoming, strict=False)])
+
+    count = TIMED_TOKENS // tokens
+    result["slowest_batch_during_a_shuffle_s"] = times(first, 2 * count, 2).max()
+    rows.read(9 * rows.steps_per_epoch, [0])  # waits for that shuffle
+    for threads in (1, 2):
+        seconds = times(9 * rows.steps_per_epoch + threads * count, count, threads).mean()
+        result[f"tokens_per_s_on_{threads}_threads"] = tokens / seconds
+    return result
 
 
 def main() -> None:
@@ -96,7 +97,11 @@ def main() -> None:
     if not text.exists():
         generate(text, arguments.words, arguments.types)
     result = {} if corpus.exists() else measure_prepare(text, corpus)
-    print(json.dumps(result | measure_batches(corpus), indent=2))
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+    batches = {
+        name: measure_batches(corpus, name, n) for name, n in (("elmo", 1), ("elmo-node", 8))
+    }
+    print(json.dumps(result | batches, indent=2))
 
 
 if __name__ == "__main__":

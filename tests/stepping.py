@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 from bilm_jax.ops.compute import Compute
-from bilm_jax.parallel.mesh import from_local, make_mesh
+from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
 from bilm_jax.parallel.table import TableLayout
-from bilm_jax.training.batches import to_devices
+from bilm_jax.training.batches import assemble
 from bilm_jax.training.state import StateLayout
 from bilm_jax.training.step import make_step
 
@@ -15,8 +15,7 @@ class Stepper:
     def __init__(self, shape, compute=None):
         self.shape, self.mesh = shape, make_mesh(jax.devices()[: shape.devices])
         self.layout = StateLayout(shape.config, TableLayout(self.mesh, shape.vocabulary))
-        self.step = make_step(shape, self.layout.table, compute or Compute())
-        self.requests = from_local(self.mesh, np.zeros((shape.devices, 4), np.int32))
+        self.step = make_step(shape, self.layout, compute or Compute())
 
     def start(self, arrays):
         """From stored arrays. Accumulators that are left out are 1, and LSTM state 0."""
@@ -27,14 +26,14 @@ class Stepper:
         self.state = self.layout.from_stored(placed)
 
     def batch(self, step, spellings, inputs, targets, draw):
-        size, batches = self.shape.microbatch_rows, []
-        for first in range(0, inputs.shape[2], size):
-            own = (x[..., first : first + size] for x in (inputs, targets))
-            batches.append(self.shape.assemble(step, first, spellings, *own, draw))
-        return to_devices(self.mesh, batches)
+        """All of the step's arguments but the state."""
+        batch = assemble(self.shape, step, np.arange(inputs.shape[2]), inputs, targets, draw)
+        spellings = jax.tree.map(lambda x: replicate(self.mesh, x), spellings)
+        flags = np.zeros((self.shape.devices, 4), np.int32)
+        return from_local(self.mesh, batch), spellings, from_local(self.mesh, flags)
 
     def take(self, batch):
-        self.state, result = self.step(self.state, batch, self.requests)
+        self.state, result = self.step(self.state, *batch)
         return jax.device_get(result)
 
     @property

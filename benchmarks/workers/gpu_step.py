@@ -38,11 +38,8 @@ device, mesh = jax.devices()[0], make_mesh(jax.devices()[:1])
 config = settle(config, RowReader(corpus.train, config.train, 0).steps_per_epoch)
 layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
 source = Batches(corpus, RowReader(corpus.train, config.train, 0), config, mesh)
-batches = [source.at(step) for step in range(_TIMED)]
-requests, default = (
-    from_local(mesh, np.array([Flags()], np.int32)),
-    compute_for(device, "bfloat16"),
-)
+flags, default = from_local(mesh, np.array([Flags()], np.int32)), compute_for(device, "bfloat16")
+batches = [(source.at(step), source.spellings, flags) for step in range(_TIMED)]
 FORMS = {
     "float32": compute_for(device, "float32"),
     "bfloat16": default,
@@ -51,12 +48,12 @@ FORMS = {
 
 
 def compiled(form: str) -> tuple[Any, float]:
-    began, step = time.perf_counter(), make_step(source.shape, layout.table, FORMS[form])
-    return step.lower(layout.abstract, batches[0], requests).compile(), time.perf_counter() - began
+    began, step = time.perf_counter(), make_step(source.shape, layout, FORMS[form])
+    return step.lower(layout.abstract, *batches[0]).compile(), time.perf_counter() - began
 
 
 def first_step(step: Any) -> dict[str, Any]:
-    state, result = step(layout.fresh(), batches[0], requests)
+    state, result = step(layout.fresh(), *batches[0])
     before = layout.fresh()
     update = optax.tree.sub((state.model, state.softmax), (before.model, before.softmax))
     return {"loss": result.losses, "gradient_norm": result.grad_norm, "update": update}
@@ -65,7 +62,7 @@ def first_step(step: Any) -> dict[str, Any]:
 def timed(step: Any) -> dict[str, Any]:
     def take(state: Any, count: int) -> Any:
         for batch in batches[:count]:
-            state, _ = step(state, batch, requests)
+            state, _ = step(state, *batch)
         return jax.block_until_ready(state)
 
     state, began = take(layout.fresh(), 3), time.perf_counter()

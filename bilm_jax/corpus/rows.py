@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from bilm_jax.config.schema import TrainConfig
 from bilm_jax.corpus.seeds import Purpose, generator, permutation
@@ -37,7 +38,7 @@ class RowReader:
         self._lock = threading.Lock()
         self._epochs: dict[int, list[Future[Stream]]] = {}
 
-    def read(self, step: int, rows: range) -> tuple[Ids, Ids]:
+    def read(self, step: int, rows: ArrayLike) -> tuple[Ids, Ids]:
         """The input and target word types of a step, counted from 0."""
         epoch, within = divmod(step, self.steps_per_epoch)
         # The next epoch is shuffled in the background, once this one is half over. The last
@@ -50,11 +51,11 @@ class RowReader:
             }
             streams = self._epochs[epoch]
         starts = (np.array(rows, np.int64) * self.steps_per_epoch + within) * self._unroll
-        positions = starts[:, None] + np.arange(self._unroll)
-        both = [s.result().read(positions, bool(d)) for d, s in enumerate(streams)]
-        return np.stack([p.inputs.T for p in both]), np.stack([p.targets.T for p in both])
+        both = [s.result().read_rows(starts, self._unroll, bool(d)) for d, s in enumerate(streams)]
+        inputs, targets = np.stack(both, axis=1).swapaxes(2, 3)
+        return inputs, targets
 
-    def sample(self, rows: int, count: int = 32) -> list[Ids]:
+    def sample(self, rows: int, count: int) -> list[Ids]:
         """Returns `count` typical inputs of `rows` batch rows. Every host draws the same ones."""
         text, random = self._sentences, generator(self._seed, Purpose.SAMPLE)
         size, samples = 2 * rows * self._unroll, []

@@ -9,6 +9,8 @@ import numpy as np
 
 from bilm_jax.text.characters import BOS, EOS, Spellings
 
+_GROUP = 32
+
 
 @dataclass(frozen=True)
 class Sentences:
@@ -65,6 +67,7 @@ class Stream:
     def __init__(self, sentences: Sentences, order: np.ndarray) -> None:
         self._sentences, self._order = sentences, order
         self.starts = running_total(sentences.lengths[order] + 1)
+        self._group_starts = self.starts[::_GROUP].copy()
 
     def read(self, positions: np.ndarray, backward: bool) -> Positions:
         text = self._sentences
@@ -81,6 +84,29 @@ class Stream:
         inputs = word(place - 1, place > 0, opening)
         targets = word(place, place < end - first, closing)
         return Positions(inputs, targets, sentence, place)
+
+    def read_rows(self, starts: np.ndarray, length: int, backward: bool) -> np.ndarray:
+        """Returns the inputs and the targets that `read` gives for `length` positions from each
+        start, as (2, rows, length). It looks each sentence up once, and not each position."""
+        text = self._sentences
+        opening, closing = (text.eos, text.bos) if backward else (text.bos, text.eos)
+        # A binary search of millions of sentences misses the cache at every level. This one finds
+        # only a group of them, and the rest is one contiguous read.
+        group = _GROUP * (np.searchsorted(self._group_starts, starts, "right") - 1)
+        near = self.starts.take(group[:, None] + np.arange(_GROUP + length + 1), mode="clip")
+        near -= starts[:, None]
+        # A piece is the part of one sentence that lies in one row.
+        row, column = np.nonzero((near[:, :-1] < length) & (near[:, 1:] > 0))
+        begins, ends = near[row, column], near[row, column + 1]
+        sizes, origins = np.minimum(ends, length) - np.maximum(begins, 0), row * length + begins
+        # Each position's target is a token, and its input the token before, but at the two ends.
+        step, sentence = -1 if backward else 1, self._order[group[row] + column]
+        first_word = text.offsets[sentence + 1] - 1 if backward else text.offsets[sentence]
+        at = np.repeat(first_word - step * origins, sizes) + step * np.arange(sizes.sum())
+        words = text.tokens.take(np.stack([at - step, at]), mode="clip")
+        words[0, origins[begins >= 0]] = opening
+        words[1, (row * length + ends - 1)[ends <= length]] = closing
+        return words.reshape(2, -1, length)
 
 
 def running_total(sizes: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from bilm_jax.model.encoder import Encoder
 from bilm_jax.ops.compute import Compute
-from bilm_jax.text.characters import PADDING, Spellings, columns_needed
+from bilm_jax.text.characters import PADDING, Spellings
 
 _CACHE_BYTES = 256 << 20
 _FEW, _MANY = 16, 256
@@ -29,7 +29,7 @@ class WordCache:
             if len(self._vectors) + len(keys) > self._capacity:
                 self._vectors.clear()
             new = np.flatnonzero([key not in self._vectors for key in keys])
-            new = new[np.argsort(-columns_needed(ids[new]), kind="stable")]
+            new = new[np.argsort((ids[new] == PADDING).sum(axis=1), kind="stable")]  # by length
             while len(new):
                 size = _MANY if len(new) > 4 * _FEW else _FEW
                 chunk, new = new[:size], new[size:]

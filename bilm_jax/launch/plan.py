@@ -1,39 +1,31 @@
 """What a run will need on a target, before anyone pays for it."""
 
 import logging
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import jax
 import numpy as np
-import optax
 
+from bilm_jax.config.keys import override
 from bilm_jax.config.schema import Config
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import is_out_of_memory
-from bilm_jax.formats.stored_model import count_parameters, dense_shapes, softmax_shapes
-from bilm_jax.launch.compiled import Collective, collectives, lower_step, memory_needed, time_loops
+from bilm_jax.formats.stored_model import count_parameters
+from bilm_jax.launch import timing
+from bilm_jax.launch.arithmetic import count_collectives, count_memory, updated_weights
+from bilm_jax.launch.compiled import compile_step, memory_needed
+from bilm_jax.launch.hlo import Collective, Program
 from bilm_jax.launch.targets import Target
 from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.optim import build_optimizer
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import BatchShape
 from bilm_jax.training.settings import check_devices, check_negatives, settle
+from bilm_jax.training.shape import BatchShape, Sampler
 
 BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
-_ASSUMED_UTILISATION = 0.26  # what `elmo` reaches on one H100
-_MEASURED_UTILISATION = 0.7  # of a measured matmul, where the other is of the hardware peak
+_LOW_EFFICIENCY = 0.7
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Memory:
-    """Bytes on one chip, by arithmetic."""
-
-    weights: int
-    table: int
-    activations: int
 
 
 @dataclass(frozen=True)
@@ -44,133 +36,147 @@ class Plan:
     vocabulary: int
     memory_per_chip: int
     memory_source: str
+    """`compiler` or `estimate`. The bytes sent have the same source."""
     memory_limit: int
     fits: bool
     advice: str | None
     flops_per_step: float
     bytes_sent_per_chip: int
+    overlapped_fraction: float
+    """The fraction of those bytes whose collective has a matmul between its start and its end."""
+    table_rows_updated: int
+    """By each chip, padding included."""
     collectives: list[Collective] | None
     time_loops: int | None
     steps: int
+    estimated_compute_s: float
+    estimated_network_wait_s: float
+    estimated_input_s: float
+    """A host's time for a batch. It makes batches while the chips work."""
+    estimated_efficiency: float
+    """Tokens per second and chip, against one chip that has at least 384 of the rows."""
     estimated_tokens_per_s: float
     estimated_hours: float
+    """Start-up included."""
+    warnings: list[str]
 
 
 def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
     """With no corpus, this assumes the benchmark's sizes."""
     check_devices(config, target.chips)
-    tokens = corpus.train.targets if corpus else BENCHMARK_TOKENS
-    steps_per_epoch = tokens // config.train.tokens_per_step
-    shape = _batch_shape(settle(config, steps_per_epoch), target.chips, corpus)
-    check_negatives(config, shape.vocabulary)
+    tokens, chip = config.train.tokens_per_step, target.chip
+    steps_per_epoch = (corpus.train.targets if corpus else BENCHMARK_TOKENS) // tokens
+    config, vocabulary = settle(config, steps_per_epoch), BENCHMARK_WORDS
+    sample, spellings = _made_up_text(config)
+    if corpus:
+        sample = RowReader(corpus.train, config.train, config.seed).sample
+        spellings, vocabulary = corpus.train.spellings, len(corpus.vocabulary)
+    check_negatives(config, vocabulary)
+    shape = BatchShape.fitting(sample, spellings, config, vocabulary, target.chips)
     compute = Compute("float32" if config.train.precision == "float32" else "bfloat16", True)
     if target.devices:
         compute = compute_for(target.devices[0], config.train.precision, config.cluster.lstm)
-    dense = count_parameters(config.model)
-    parts = _memory(shape, dense, compute)
-    memory, source, found, loops = sum(asdict(parts).values()), "estimate", None, None
-    if target.devices:
-        log.info(f"Compiling the step for {target.name}; at full size this takes minutes")
-        try:
-            compiled = lower_step(shape, target.devices, compute).compile()
-            memory, source = memory_needed(compiled), "compiler"
-            hlo = compiled.as_text() or ""
-            found, loops = collectives(hlo), len(time_loops(hlo))
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            memory = max(memory, int(target.chip.memory) + 1)
-            log.warning(str(error).partition("\n")[0])
-    elif not target.name.startswith("h100"):
-        log.warning("libtpu is not installed (the `tpu` extra), so memory is only estimated.")
+    counted = count_memory(shape, compute)
+    memory, program = _compile(shape, spellings, target, compute, counted.total)
+    found = program.collectives(target.chips) if program else None
+    usual = [x for x in found or count_collectives(shape, compute) if x.in_every_step]
+    sent = sum(x.bytes_sent for x in usual)
 
-    exchanged = _bytes_sent(shape, dense)
-    step_s = _step_seconds(shape, target, dense, exchanged)
-    steps = config.train.total_steps(steps_per_epoch)
-    fits = memory <= target.chip.memory
+    compute_s = _compute_seconds(shape, target)
+    flops = max(program.matmul_flops() if program else 0, shape.flops / target.chips)
+    wait_s = timing.waiting_seconds(usual, chip.links, target.chips, compute_s / flops)
+    input_s = tokens * min(1, chip.host_chips / target.chips) / timing.HOST_TOKENS_PER_S
+    step_s, steps = max(compute_s + wait_s, input_s), config.train.total_steps(steps_per_epoch)
+    alone = _on_one_chip(shape, sample, spellings)
+    efficiency = shape.rows / step_s / (alone.rows / _compute_seconds(alone, target))
     return Plan(
         target=target.name,
         chips=target.chips,
         rows_per_chip=shape.rows,
-        vocabulary=shape.vocabulary,
+        vocabulary=vocabulary,
         memory_per_chip=memory,
-        memory_source=source,
-        memory_limit=int(target.chip.memory),
-        fits=fits,
-        advice=None if fits else _advice(parts),
+        memory_source="compiler" if program else "estimate",
+        memory_limit=int(chip.memory),
+        fits=memory <= chip.memory,
+        advice=None if memory <= chip.memory else counted.advice,
         flops_per_step=shape.flops,
-        bytes_sent_per_chip=exchanged,
+        bytes_sent_per_chip=sent,
+        overlapped_fraction=sum(x.bytes_sent for x in usual if x.ends_at > x.starts_at)
+        / (sent or 1),
+        table_rows_updated=shape.capacity.served,
         collectives=found,
-        time_loops=loops,
+        time_loops=len(program.time_loops()) if program else None,
         steps=steps,
-        estimated_tokens_per_s=config.train.tokens_per_step / step_s,
-        estimated_hours=steps * step_s / 3600,
+        estimated_compute_s=compute_s,
+        estimated_network_wait_s=wait_s,
+        estimated_input_s=input_s,
+        estimated_efficiency=efficiency,
+        estimated_tokens_per_s=tokens / step_s,
+        estimated_hours=(timing.START_UP_S + steps * step_s) / 3600,
+        warnings=_warnings(shape, efficiency, compute_s, wait_s, input_s),
     )
 
 
-def _batch_shape(config: Config, chips: int, corpus: Corpus | None) -> BatchShape:
-    rows = config.train.global_batch // chips // config.cluster.microbatches
-    if corpus:
-        samples = RowReader(corpus.train, config.train, config.seed).sample(rows)
-        words, size = corpus.train.spellings, len(corpus.vocabulary)
-    else:  # Made-up words that repeat, and are as long, about as the benchmark's are.
-        random, size = np.random.default_rng(0), BENCHMARK_WORDS
-        chance = 1 / (np.arange(50_000) + 2.0)
-        shape = (32, 2, config.train.unroll, rows)
-        samples = list(random.choice(len(chance), shape, p=chance / chance.sum()))
-        lengths = 1 + random.poisson(np.minimum(0.7 * np.log(2 / chance), 6.2))
-        words = Spellings.of(["a" * length for length in lengths])
-    return BatchShape.fitting(samples, words, config, size, chips)
+def _compile(
+    shape: BatchShape, spellings: Spellings, target: Target, compute: Compute, counted: int
+) -> tuple[int, Program | None]:
+    """Returns the memory that a chip needs, and the program if there is a compiler for it."""
+    if not target.devices:
+        extra = "plan-gpu" if target.is_gpu else "tpu"
+        log.warning(
+            f"Without the `{extra}` extra the step cannot be compiled. Memory and traffic are "
+            "counted from its shapes, and none of the traffic is taken to overlap with compute."
+        )
+        return counted, None
+    log.info(f"Compiling the step for {target.name}; at full size this takes a minute or more")
+    try:
+        compiled = compile_step(shape, spellings, target.devices, compute)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        log.warning(str(error).partition("\n")[0])
+        return max(counted, int(target.chip.memory) + 1), None
+    return memory_needed(compiled), Program(compiled.as_text() or "")
 
 
-def _memory(shape: BatchShape, dense: int, compute: Compute) -> _Memory:
-    config, half = shape.config, 2 if compute.dtype == "bfloat16" else 4
-    lstm, encoder = config.model.lstm, config.model.encoder
-    positions = 2 * shape.microbatch_rows * config.train.unroll
-    optimizer, shard = build_optimizer(config.optimizer), -(-shape.vocabulary // shape.devices)
-    negatives = config.softmax.negatives or shape.vocabulary
-    recurrent = positions * lstm.layers * lstm.cells * (5 * half + 4)
-    rows = min(
-        shape.vocabulary, 2 * shape.rows * (config.train.unroll + negatives // shape.draw_rows)
-    )
-    softmax = 8 * positions * negatives + 16 * rows * lstm.dim
-    words = sum(bucket.words for bucket in shape.buckets)
-    return _Memory(
-        weights=_with_state(optimizer.dense, dense_shapes(config.model)) + dense * (4 + half % 4),
-        table=_with_state(optimizer.table, softmax_shapes(config.model, shard)),
-        activations=recurrent + softmax + 16 * words * encoder.channels * (1 + encoder.highways),
-    )
+def _compute_seconds(shape: BatchShape, target: Target) -> float:
+    passes = count_parameters(shape.config.model) * shape.config.cluster.microbatches
+    flops = shape.flops / shape.devices
+    return timing.compute_seconds(target.chip, flops, passes, updated_weights(shape))
 
 
-def _with_state(optimizer: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]) -> int:
-    """Returns the bytes of some weights and of their optimiser state."""
-    weights = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
-    arrays = jax.tree.leaves((weights, jax.eval_shape(optimizer.init, weights)))
-    return sum(x.size * x.dtype.itemsize for x in arrays)
+def _on_one_chip(shape: BatchShape, sample: Sampler, spellings: Spellings) -> BatchShape:
+    rows = min(shape.config.train.global_batch, timing.MEASURED_ROWS)
+    changes = {"train.global_batch": shape.rows}
+    if rows > shape.rows:
+        changes = {"train.global_batch": rows, "cluster.microbatches": 1}
+    config = override(shape.config, changes, "plan")
+    return BatchShape.fitting(sample, spellings, config, shape.vocabulary, 1)
 
 
-def _bytes_sent(shape: BatchShape, dense: int) -> int:
-    """A ring all-reduce of the dense gradients, and one round of table rows each way."""
-    others = shape.devices - 1
-    row = 4 * (shape.config.model.lstm.dim + 2)  # with its bias and its request
-    return round(
-        2 * 4 * dense * others / shape.devices + 2 * others * shape.exchange_capacity * row
-    )
+def _warnings(
+    shape: BatchShape, efficiency: float, compute_s: float, wait_s: float, input_s: float
+) -> list[str]:
+    warnings = []
+    if input_s > compute_s + wait_s:
+        warnings.append("The chips may wait for their host, at the rate of two of its cores.")
+    if efficiency < _LOW_EFFICIENCY:
+        warnings.append(
+            f"More chips buy little here: these {shape.devices} do the work of "
+            f"{efficiency * shape.devices:.1f}. Each has {shape.rows} rows, and waits for the "
+            f"network for {wait_s / (compute_s + wait_s):.0%} of a step. Use fewer chips, or a "
+            "larger train.global_batch."
+        )
+    return warnings
 
 
-def _step_seconds(shape: BatchShape, target: Target, dense: int, exchanged: int) -> float:
-    chip, lstm = target.chip, shape.config.model.lstm
-    utilisation = _MEASURED_UTILISATION if target.name == "local" else _ASSUMED_UTILISATION
-    arithmetic = shape.flops / target.chips / (utilisation * chip.flops_per_s)
-    # With few rows, a chip waits for the recurrent weights, read at each position in both passes.
-    recurrent = 2 * lstm.layers * 5 * lstm.cells * lstm.dim * 2
-    reading = (2 * shape.config.train.unroll * recurrent + 20 * dense) / chip.memory_bytes_per_s
-    return max(arithmetic, reading) + exchanged / chip.link_bytes_per_s
+def _made_up_text(config: Config) -> tuple[Sampler, Spellings]:
+    """Words that repeat, and are as long, about as the benchmark's are."""
+    chance = 1 / (np.arange(50_000) + 2.0)
+    lengths = 1 + np.random.default_rng(0).poisson(np.minimum(0.7 * np.log(2 / chance), 6.2))
 
+    def sample(rows: int, count: int) -> Sequence[Ids]:
+        shape = count, 2, config.train.unroll, rows
+        return list(np.random.default_rng(1).choice(len(chance), shape, p=chance / chance.sum()))
 
-def _advice(memory: _Memory) -> str:
-    return max(
-        (memory.activations, "Raise cluster.microbatches, which leaves the result as it is."),
-        (memory.table, "Use more chips, or prepare the corpus with a lower --max-vocab."),
-        (memory.weights, "Lower model.lstm.cells or model.lstm.dim: every chip holds them whole."),
-    )[1]
+    return sample, Spellings.of(["a" * length for length in lengths])

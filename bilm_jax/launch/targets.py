@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Self
 
 from bilm_jax.errors import BilmError
 
@@ -12,25 +13,63 @@ if TYPE_CHECKING:
     import jax
 
 _MOST_CHIPS = 8192
+_NODE_GPUS = 8
+
+
+@dataclass(frozen=True)
+class Links:
+    """The bytes per second that one chip can send. All of these are assumptions."""
+
+    node_chips: int
+    inside_node: float
+    ring_between: float
+    all_to_all_between: float
+    hop_s: float = 2e-6
+
+    @classmethod
+    def torus(cls, rate: float) -> Self:
+        return cls(_MOST_CHIPS, rate, rate, rate, hop_s=0.0)
+
+    def limited_to(self, node_bytes_per_s: float) -> Self:
+        """A ring leaves a node once, but in an all-to-all every chip sends through its network."""
+        return replace(
+            self,
+            ring_between=min(self.ring_between, node_bytes_per_s),
+            all_to_all_between=min(self.all_to_all_between, node_bytes_per_s / self.node_chips),
+        )
 
 
 @dataclass(frozen=True)
 class Chip:
     """Memory, bfloat16 rate and memory bandwidth are NVIDIA's figures, and for TPUs those of JAX's
-    `tpu_info`. The rate at which a chip exchanges data with the rest is an assumption."""
+    `tpu_info`. The utilisation is an H100's, on the work that grows with the rows."""
 
     memory: float
     flops_per_s: float
     memory_bytes_per_s: float
-    link_bytes_per_s: float
+    links: Links
+    host_chips: int
+    utilisation: float = 0.33
 
 
 _CHIPS = {
-    "v4": Chip(34.4e9, 275e12, 1230e9, 100e9),
-    "v5e": Chip(17.2e9, 197e12, 820e9, 90e9),
-    "v5p": Chip(103e9, 459e12, 2460e9, 200e9),
-    "v6e": Chip(34.4e9, 920e12, 1640e9, 180e9),
-    "h100": Chip(80e9, 989e12, 3350e9, 200e9),
+    "v4": Chip(34.4e9, 275e12, 1230e9, Links.torus(100e9), 4),
+    "v5e": Chip(17.2e9, 197e12, 820e9, Links.torus(90e9), 4),
+    "v5p": Chip(103e9, 459e12, 2460e9, Links.torus(200e9), 4),
+    "v6e": Chip(34.4e9, 920e12, 1640e9, Links.torus(180e9), 4),
+    "a100": Chip(80e9, 312e12, 2039e9, Links(_NODE_GPUS, 200e9, 100e9, 22e9), _NODE_GPUS),
+    "h100": Chip(80e9, 989e12, 3350e9, Links(_NODE_GPUS, 300e9, 200e9, 45e9), _NODE_GPUS),
+    "h200": Chip(141e9, 989e12, 4800e9, Links(_NODE_GPUS, 300e9, 200e9, 45e9), _NODE_GPUS),
+    "b200": Chip(180e9, 2250e12, 7670e9, Links(_NODE_GPUS, 600e9, 200e9, 45e9), _NODE_GPUS),
+}
+_TPU_SIDES = {"v5e": 2, "v6e": 2, "v4": 3, "v5p": 3}
+# What XLA needs besides: the name, compute capability, multiprocessors, FP32 units and shared
+# memory in KiB of each, clock rate in GHz, and L2 cache in MiB.
+_GPUS = {
+    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 1.41, 40),
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 1.98, 50),
+    "h200": ("NVIDIA H200", 9, 132, 128, 228, 1.98, 50),
+    "b200": ("NVIDIA B200", 10, 148, 128, 228, 1.965, 126),
 }
 
 
@@ -42,26 +81,59 @@ class Target:
     devices: "list[jax.Device] | None"
     """What to compile for, where that is possible without the hardware."""
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.partition(":")[0] in _GPUS
 
-def find_target(name: str) -> Target:
+
+def find_target(name: str, network_gbits: float | None = None) -> Target:
+    """`network_gbits` is the speed of one node's network, in Gbit/s."""
     if name == "local":
         return _local()
     match = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*)*)", name)
     sides = match[2].split("x") if match else []
-    if not match or len(sides) != {"h100": 1, "v5e": 2, "v6e": 2, "v4": 3, "v5p": 3}.get(match[1]):
+    if not match or len(sides) != (dict.fromkeys(_GPUS, 1) | _TPU_SIDES).get(match[1]):
         raise BilmError(
-            f"--target {name}: write local, h100:8, v5e:8x8, v6e:8x8, v4:4x4x4 or v5p:4x4x4."
+            f"--target {name}: write local, a100:8, h100:8, h200:8, b200:8, v5e:8x8, v6e:8x8, "
+            "v4:4x4x4 or v5p:4x4x4."
         )
-    if (chips := math.prod(map(int, sides))) > _MOST_CHIPS:
+    kind, chip, chips = match[1], _CHIPS[match[1]], math.prod(map(int, sides))
+    if chips > _MOST_CHIPS:
         raise BilmError(f"--target {name} has more than the limit of {_MOST_CHIPS:,} chips.")
-    # libtpu is wanted only as a compiler. It must not look for a TPU, or ask a metadata server.
+    if network_gbits:
+        chip = replace(chip, links=chip.links.limited_to(network_gbits * 1e9 / 8))
+    # The plugins are wanted only as compilers. They must not look for chips or a metadata server.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
-    return Target(name, _CHIPS[match[1]], chips, None if match[1] == "h100" else _tpu_devices(name))
+    devices = _gpu_devices(kind, chips) if kind in _GPUS else _tpu_devices(name)
+    return Target(name, chip, chips, devices)
+
+
+def _gpu_devices(kind: str, chips: int) -> "list[jax.Device] | None":
+    from jax.experimental import topologies
+
+    if not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        return None
+    name, capability, cores, units, shared_kib, ghz, l2_mib = _GPUS[kind]
+    description = f"""
+        platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {capability} }} clock_rate_ghz: {ghz}
+          core_count: {cores} fpus_per_core: {units} l2_cache_size: {l2_mib << 20}
+          device_memory_size: {int(_CHIPS[kind].memory)}
+          memory_bandwidth: {int(_CHIPS[kind].memory_bytes_per_s)}
+          shared_memory_per_core: {shared_kib << 10} shared_memory_per_block: {48 << 10}
+          shared_memory_per_block_optin: {(shared_kib - 1) << 10}
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        }}"""
+    per_node = chips if chips <= _NODE_GPUS else math.gcd(chips, _NODE_GPUS)
+    nodes = f"1x{chips // per_node}x{per_node}"
+    found = topologies.get_topology_desc(platform="cuda", target_config=description, topology=nodes)
+    return list(found.devices)
 
 
 def _tpu_devices(name: str) -> "list[jax.Device] | None":
-    from importlib.util import find_spec
-
     from jax.experimental import topologies
 
     if find_spec("libtpu") is None:
@@ -82,4 +154,7 @@ def _local() -> Target:
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", host)
     rate = matmul_rate(compute_for(devices[0], "auto"))
-    return Target("local", Chip(memory, rate, math.inf, 10e9), len(devices), devices)
+    # Whole steps reach these fractions of a large matmul's rate, on CPUs and on an H100.
+    utilisation, link = (0.7, 10e9) if devices[0].platform == "cpu" else (0.43, 200e9)
+    chip = Chip(memory, rate, math.inf, Links.torus(link), len(devices), utilisation)
+    return Target("local", chip, len(devices), devices)

@@ -16,15 +16,6 @@ from bilm_jax.ops.compute import Compute, linear
 _CHUNK_WORDS = {False: 2048, True: 32768}
 
 
-class Candidates(NamedTuple):
-    """Words to be scored."""
-
-    ids: Int[Array | np.ndarray, "*draws words"]
-    """Their indices in a `Softmax`."""
-    log_expected: Float[Array | np.ndarray, "*draws words"]
-    """The log of each word's expected count in the draw, which is subtracted from its logit."""
-
-
 class Softmax(nnx.Module):
     """A whole table, one device's shard of it, or the words that a step uses."""
 
@@ -44,22 +35,10 @@ class Softmax(nnx.Module):
         return cls(stored(arrays), len(ids), dim)
 
     def __call__(
-        self,
-        hidden: Float[Array, "*draws words dim"],
-        targets: Candidates,
-        negatives: Candidates,
-        compute: Compute,
-    ) -> Float[Array, "*draws words"]:
-        """Returns each target's loss against its draw's negatives. With the whole vocabulary as
-        negatives and no correction, this is the full softmax."""
-        table, bias = self.table[...], self.bias[...]
-        true = self.logits(hidden, jnp.asarray(targets.ids)) - targets.log_expected
-        offsets = bias[negatives.ids] - negatives.log_expected
-        false = linear(compute, hidden, table[negatives.ids].mT) + offsets[..., None, :]
-        false = jnp.where(targets.ids[..., None] == negatives.ids[..., None, :], -jnp.inf, false)
-        shift = lax.stop_gradient(jnp.maximum(true, false.max(axis=-1)))
-        total = jnp.exp(true - shift) + jnp.exp(false - shift[..., None]).sum(axis=-1)
-        return jnp.log(total) + shift - true
+        self, hidden: Float[Array, "*draws words dim"], compute: Compute
+    ) -> Float[Array, "*draws words vocab"]:
+        """Returns the logits of all its words."""
+        return linear(compute, hidden, self.table[...].mT) + self.bias[...][..., None, :]
 
     def logits(
         self, hidden: Float[Array, "*words dim"], ids: Int[Array, "*words"]
@@ -87,3 +66,30 @@ class Softmax(nnx.Module):
         start = jnp.full(len(hidden), jnp.finfo(jnp.float32).min), jnp.zeros(len(hidden))
         shift, total = lax.fori_loop(0, -(-len(table) // size), add_chunk, start)
         return shift + jnp.log(total)
+
+
+class Candidates(NamedTuple):
+    """Words to be scored."""
+
+    ids: Int[Array | np.ndarray, "*draws words"]
+    softmax: Softmax
+    """Their weights, in the places of their ids."""
+    log_expected: Float[Array, "*draws words"]
+    """The log of each word's expected count in the draw, which is subtracted from its logit."""
+
+
+def sampled_losses(
+    hidden: Float[Array, "*draws words dim"],
+    targets: Candidates,
+    negatives: Candidates,
+    compute: Compute,
+) -> Float[Array, "*draws words"]:
+    """Returns each target's loss against its draw's negatives. With the whole vocabulary as
+    negatives and no correction, this is the full softmax."""
+    true = (hidden * targets.softmax.table[...]).sum(axis=-1) + targets.softmax.bias[...]
+    true -= targets.log_expected
+    false = negatives.softmax(hidden, compute) - negatives.log_expected[..., None, :]
+    false = jnp.where(targets.ids[..., None] == negatives.ids[..., None, :], -jnp.inf, false)
+    shift = lax.stop_gradient(jnp.maximum(true, false.max(axis=-1)))
+    total = jnp.exp(true - shift) + jnp.exp(false - shift[..., None]).sum(axis=-1)
+    return jnp.log(total) + shift - true

@@ -64,7 +64,11 @@ def linear(compute: Compute, x: Float[Array, "*b m k"], kernel: Float[Array, "*b
 
 
 def _linear_forward(compute: Compute, x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
-    return compute.matmul(x, kernel), (compute.cast(x), compute.cast(kernel))
+    y = compute.matmul(x, kernel)
+    if compute.accelerator and kernel.ndim > 2:
+        # For cuBLAS to add a batched bias, XLA would first write it out at the result's size.
+        y = lax.optimization_barrier(y)
+    return y, (compute.cast(x), compute.cast(kernel))
 
 
 def _linear_backward(

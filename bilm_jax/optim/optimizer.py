@@ -15,7 +15,8 @@ class Optimizer(NamedTuple):
     """
 
     dense: optax.GradientTransformation
-    """For all weights but the softmax. `update` may take `count`, the number of earlier steps."""
+    """For all weights but the softmax. It sees whole arrays, however they are sharded. `update` may
+    take `count`, the number of earlier steps."""
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""

@@ -1,102 +1,176 @@
 """Fetching the softmax words that a device needs, and returning their gradients to the owners.
 
-This runs inside `shard_map`. Each device asks once for each distinct word, so traffic follows the
-words in use and not the vocabulary. A round carries a fixed number of words between each pair of
-devices; all devices agree on the number of rounds, which is one unless the ids are very uneven.
+This runs inside `shard_map`. Each device asks once for each distinct word, so both the traffic and
+the owner's update follow the words in use, not the vocabulary.
+
+A round has room for a fixed number of words, which is nearly always enough. If it is not, an owner
+ends the round before the first word that finds no room, and further rounds go on from there. So
+each word belongs to exactly one round, in which its owner receives its whole gradient. The first
+round stands outside any loop, where XLA can overlap it with other work.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Int
 
+from bilm_jax.model.softmax import Softmax
 from bilm_jax.parallel.mesh import AXIS
 from bilm_jax.parallel.table import TableLayout
 
+T = TypeVar("T")
+WordIds = tuple[Int[Array, "..."], ...]
+Words = tuple[Softmax, ...]
+"""For each array of `WordIds`, a `Softmax` that has those words' weights in their places."""
 
-class Exchange(NamedTuple):
-    layout: TableLayout
-    capacity: int
-    wanted: Int[Array, " words"]
-    """Distinct indices into the whole table, sorted, and so grouped by owner; then padding."""
-    bounds: Int[Array, " devices+1"]
-    rounds: Array
 
-    @classmethod
-    def plan(
-        cls, layout: TableLayout, ids: Int[Array, " words"], capacity: int
-    ) -> tuple["Exchange", Int[Array, " words"]]:
-        """Also returns where each id will be among the fetched words."""
-        devices, shard_size = layout.devices, layout.shard_size
-        wanted, places = jnp.unique(
-            ids % devices * shard_size + ids // devices,
-            size=min(len(ids), layout.words),
-            fill_value=devices * shard_size,
+class Capacity(NamedTuple):
+    """The words for which a round has room."""
+
+    message: int
+    """Those that one device asks of one owner."""
+    served: int
+    """The distinct ones that all devices ask of one owner."""
+
+
+class _Round(NamedTuple):
+    """Words are indices into their owner's shard. An index past the end of its array is unused."""
+
+    slots: WordIds
+    """Where each of this device's ids stands in the messages, which lie end to end."""
+    asked: Int[Array, "devices message"]
+    served: Int[Array, " served"]
+    """The distinct words in `asked`, sorted."""
+    entries: Int[Array, "devices message"]
+    """Where each word of `asked` stands in `served`."""
+    ends: Int[Array, " devices"]
+    """For each owner, the word with which the next round starts."""
+
+
+class Exchange:
+    def __init__(self, layout: TableLayout, capacity: Capacity, ids: WordIds, dtype: str) -> None:
+        """The table's rows and their gradients travel in `dtype`, and biases in float32."""
+        self._layout, self._capacity, self._dtype, self._ids = layout, capacity, dtype, ids
+        devices, size = layout.devices, layout.shard_size
+        flat, self._unravel = ravel_pytree(ids)
+        self._owners, self._words = flat % devices, flat // devices
+        self._wanted, self._ranks = jnp.unique(
+            self._owners * size + self._words,
+            size=min(len(flat), layout.words),
+            fill_value=devices * size,
             return_inverse=True,
         )
-        bounds = jnp.searchsorted(
-            wanted, jnp.arange(devices + 1) * shard_size, method="compare_all"
+        most = min(len(flat), size)
+        self._may_overflow = capacity.message < most or capacity.served < min(size, devices * most)
+        self._first = self._plan(jnp.zeros(devices, jnp.int32))
+
+    def meet(self, value: T) -> T:
+        """Returns `value` once the requests have arrived, and makes the rest of the exchange wait
+        for `value`. This is how a caller places the exchange among its own collectives."""
+        if self._layout.devices > 1:
+            value, self._first = lax.optimization_barrier((value, self._first))
+        return value
+
+    def fetch(self, shard: Softmax) -> Words:
+        if self._layout.devices == 1:
+            return tuple(_take(shard, ids) for ids in self._ids)
+
+        def received(round: _Round) -> Words:
+            messages = self._send(_take(shard, round.asked.ravel()))
+            return tuple(_take(messages, slots) for slots in round.slots)
+
+        return self._further_rounds(
+            lambda words, round: optax.tree.add(words, received(round)), received(self._first)
         )
-        rounds = lax.pmax(-(-jnp.diff(bounds).max() // capacity), AXIS)
-        return cls(layout, capacity, wanted, bounds, rounds), places
 
-    def fetch(self, shard: PyTree) -> tuple[PyTree, Array]:
-        """Returns the wanted words from each array of `shard`. Also returns the indices that this
-        device served from its own shard, sorted, and padded with indices past its end."""
-        size, shard_size = len(self.wanted), self.layout.shard_size
-        if self.layout.devices == 1:
-            return jax.tree.map(lambda x: _take(x, self.wanted), shard), self.wanted
+    def send_back(self, gradients: Words) -> "ServedGradients":
+        def summed(round: _Round) -> Softmax:
+            messages = _zeros(gradients[0], round.asked.size)
+            for slots, part in zip(round.slots, gradients, strict=True):
+                messages = _add(messages, slots, part)
+            if self._layout.devices == 1:
+                return messages
+            totals = _zeros(messages, self._capacity.served)
+            return _add(totals, round.entries.ravel(), self._send(messages))
 
-        def one_round(i: Array, so_far: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-            places, asked = self._requests(i)
-            fetched = jax.tree.map(
-                lambda into, x: into.at[places].set(_swap(_take(x, asked)), mode="drop"),
-                so_far[0],
-                shard,
-            )
-            return fetched, so_far[1].at[asked].set(True, mode="drop")
+        first = summed(self._first)
 
-        start = _zeros(shard, size), jnp.zeros(shard_size, bool)
-        fetched, served = lax.fori_loop(0, self.rounds, one_round, start)
-        most = min(shard_size, size * self.layout.devices)
-        return fetched, jnp.flatnonzero(served, size=most, fill_value=shard_size)
-
-    def send_back(self, gradients: PyTree, served: Array) -> PyTree:
-        """The gradient of each served word, summed over the devices that used it."""
-        if self.layout.devices == 1:
-            return gradients
-        count = len(served)
-        entries = jnp.full(self.layout.shard_size + 1, count).at[served].set(jnp.arange(count))
-
-        def one_round(i: Array, totals: PyTree) -> PyTree:
-            places, asked = self._requests(i)  # unused requests carry zeros
-            return jax.tree.map(
-                lambda total, g: total.at[entries[asked]].add(_swap(_take(g, places)), mode="drop"),
-                totals,
-                gradients,
+        def fold(visit: Callable[[T, Array, Softmax], T], value: T) -> T:
+            return self._further_rounds(
+                lambda value, round: visit(value, round.served, summed(round)),
+                visit(value, self._first.served, first),
             )
 
-        return lax.fori_loop(0, self.rounds, one_round, _zeros(gradients, count))
+        return ServedGradients(fold)
 
-    def _requests(self, i: Array) -> tuple[Array, Array]:
-        """This device's requests, as places in `wanted`, and the words that others ask of it."""
-        places = self.bounds[:-1, None] + i * self.capacity + jnp.arange(self.capacity)
-        used = places < self.bounds[1:, None]
-        asking = jnp.where(
-            used, _take(self.wanted, places) % self.layout.shard_size, self.layout.shard_size
-        )
-        return jnp.where(used, places, len(self.wanted)), _swap(asking)
+    def _plan(self, starts: Int[Array, " devices"]) -> _Round:
+        (room, served_room), size = self._capacity, self._layout.shard_size
+        bases = jnp.arange(self._layout.devices) * size
+        firsts = jnp.searchsorted(self._wanted, bases + starts, method="compare_all")
+        # A request ends with one word too many, which tells the owner where the room ran out.
+        places = firsts[:, None] + jnp.arange(room + 1)
+        wanted = self._wanted.at[places].get(mode="fill", fill_value=size * len(bases))
+        requests = _swap(jnp.minimum(wanted - bases[:, None], size))
+        asked = requests[:, :room]
+        if len(bases) == 1:  # one device's words are distinct already
+            served, entries, end = asked[0], jnp.arange(room), requests[0, room]
+        else:
+            served, entries = jnp.unique(
+                asked.ravel(), size=served_room + 1, fill_value=size, return_inverse=True
+            )
+            served, end = served[:-1], jnp.minimum(served[-1], requests[:, room].min())
+        ends, owners, words = lax.all_gather(end, AXIS), self._owners, self._words
+        included = (starts[owners] <= words) & (words < ends[owners])
+        slots = jnp.where(included, owners * room + self._ranks - firsts[owners], asked.size)
+        served = jnp.where(served < end, served, size)
+        return _Round(self._unravel(slots), asked, served, entries.reshape(asked.shape), ends)
+
+    def _further_rounds(self, visit: Callable[[T, _Round], T], value: T) -> T:
+        """Every device knows every owner's end, so all run the same number of rounds."""
+
+        def unfinished(carry: tuple[Array, T]) -> Array:
+            return carry[0].min() < self._layout.shard_size
+
+        def another(carry: tuple[Array, T]) -> tuple[Array, T]:
+            round = self._plan(carry[0])
+            return round.ends, visit(carry[1], round)
+
+        if not self._may_overflow:
+            return value
+        return lax.while_loop(unfinished, another, (self._first.ends, value))[1]
+
+    def _send(self, messages: Softmax) -> Softmax:
+        def send(x: Array) -> Array:
+            return _swap(x.astype(self._dtype) if x.ndim > 1 else x).astype(x.dtype)
+
+        return jax.tree.map(send, messages)
+
+
+class ServedGradients(NamedTuple):
+    """The gradient of this device's shard, summed over all devices."""
+
+    fold: Callable
+    """`fold(visit, value)` replaces `value` by `visit(value, words, gradients)` for each round.
+    `words` are indices into the shard, of which those past its end are padding."""
 
 
 def _swap(x: Array) -> Array:
     return lax.all_to_all(x, AXIS, 0, 0, tiled=True)
 
 
-def _take(x: Array, indices: Array) -> Array:
-    return x.at[indices].get(mode="fill", fill_value=0)
+def _take(words: Softmax, indices: Array) -> Softmax:
+    return jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), words)
 
 
-def _zeros(like: PyTree, words: int) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros((words, *x.shape[1:]), x.dtype), like)
+def _add(totals: Softmax, indices: Array, words: Softmax) -> Softmax:
+    return jax.tree.map(lambda total, x: total.at[indices].add(x, mode="drop"), totals, words)
+
+
+def _zeros(like: Softmax, words: int) -> Softmax:
+    axes = like.bias.ndim
+    return jax.tree.map(lambda x: jnp.zeros((words, *x.shape[axes:]), x.dtype), like)

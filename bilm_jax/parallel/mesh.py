@@ -1,11 +1,11 @@
-"""One mesh axis over all devices. Batch rows, LSTM state and the softmax table are sharded along
-it, and all other weights are replicated."""
+"""One mesh axis over all devices, along which batch rows, LSTM state and weights are sharded."""
 
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import PyTree
 
 AXIS = "devices"
@@ -15,7 +15,10 @@ SHARDED_BY_ROW = PartitionSpec(None, AXIS)
 
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
-    return Mesh(np.array(sorted(devices, key=lambda d: (d.process_index, d.id))), (AXIS,))
+    """On TPUs the axis follows the slice's links, so a host's devices need not lie side by side.
+    Elsewhere it goes host by host."""
+    by_host = sorted(devices, key=lambda device: (device.process_index, device.id))
+    return Mesh(mesh_utils.create_device_mesh((len(devices),), by_host), (AXIS,))
 
 
 def local_indices(mesh: Mesh) -> list[int]:
@@ -35,7 +38,10 @@ def to_local(array: jax.Array) -> np.ndarray:
     return np.concatenate([np.asarray(shard.data) for shard in shards])
 
 
+def place(array: np.ndarray, sharding: Sharding) -> jax.Array:
+    """Makes a global array from a host array that every process has whole."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
 def replicate(mesh: Mesh, array: np.ndarray) -> jax.Array:
-    return jax.make_array_from_callback(
-        array.shape, NamedSharding(mesh, REPLICATED), array.__getitem__
-    )
+    return place(array, NamedSharding(mesh, REPLICATED))

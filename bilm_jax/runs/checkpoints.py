@@ -40,8 +40,8 @@ class Checkpoints:
     def start_save(
         self, step: int, arrays: Mapping[str, jax.Array], metadata: Mapping[str, float], copy: bool
     ) -> Callable[[], None]:
-        """Returns a function that waits for the save. Unless `copy`, arrays in host memory must
-        stay as they are until then. All processes call this together."""
+        """Returns a function that waits for the save. With `copy`, the arrays are copied on their
+        devices, and go to the host in the background. All processes call this together."""
         content = {"step": step, **metadata, "checksums": checksums(arrays)}
         stamped = stamp("checkpoint", {"content": content, "sha256": _digest(content)})
         context = ocp.Context()
@@ -49,7 +49,7 @@ class Checkpoints:
         context.array.saving.ocdbt_target_data_file_size = 2 * _CHUNK_BYTES
         context.array.saving.scoped_storage_options_creator = _chunking
         context.asynchronous.timeout_secs = 24 * 3600  # the watchdog tells slow from stalled
-        context.memory.deepcopy_host_arrays = copy
+        context.memory.copy_device_arrays_for_async_transfer = copy
         context.memory.write_concurrent_bytes = max(
             _IN_FLIGHT_BYTES, *(x.nbytes + 1 for x in arrays.values())
         )

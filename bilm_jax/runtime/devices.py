@@ -5,11 +5,15 @@ import ctypes
 import glob
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.io.cache import cache_folder
+
+if TYPE_CHECKING:
+    import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
@@ -17,6 +21,16 @@ _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 _LOOPS_IN_GRAPHS = (
     "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONDITIONAL"
 )
+# Each collective starts as soon as its operand is ready, and queues on one stream beside the
+# compute. The thresholds let XLA merge a whole layer's collectives, so it pays their latency once.
+_OVERLAP = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 32,
+    "xla_gpu_experimental_enable_collective_multi_streaming": False,
+    "xla_gpu_all_gather_combine_threshold_bytes": 1 << 30,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 1 << 30,
+}
 _ACCELERATOR_ADVICE = {
     "gpu": (
         "Install the `cuda` extra for NVIDIA's driver 580 or later, or `cuda12` for 525 or later, "
@@ -43,6 +57,16 @@ def xla_flags(precision: str, deterministic: bool = False) -> Iterator[None]:
     finally:
         os.environ.pop("XLA_FLAGS")
         os.environ.update({} if before is None else {"XLA_FLAGS": before})
+
+
+def compile_options(devices: "Sequence[jax.Device]", deterministic: bool) -> dict[str, str | bool]:
+    """Returns XLA's options for the train step."""
+    # XLA_FLAGS asks for determinism too, but comes too late in a process that has used JAX before.
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    if devices[0].platform == "gpu" and len(devices) > 1:
+        own = os.environ.get("XLA_FLAGS", "")
+        options |= {name: value for name, value in _OVERLAP.items() if name not in own}
+    return options
 
 
 def use_compilation_cache() -> None:

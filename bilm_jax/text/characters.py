@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
@@ -10,6 +10,9 @@ from jaxtyping import Int
 SENTENCE_START, SENTENCE_END, WORD_START, WORD_END, PADDING = range(256, 261)
 CHARACTERS = 261
 BOS, EOS, UNK = MARKERS = ("<S>", "</S>", "<UNK>")
+
+Words = Any
+"""An integer array with the word as its first axis: NumPy's, or JAX's inside the train step."""
 
 
 @dataclass(frozen=True)
@@ -42,33 +45,25 @@ class Spellings:
         start = self.starts[index]
         return self.data[start : start + self.sizes[index]].tobytes().decode()
 
-    def character_ids(
-        self, words: Int[np.ndarray, " words"], max_characters: int
-    ) -> Int[np.ndarray, "words chars"]:
-        """Word-start, the bytes (cut even inside a character), word-end, padding."""
-        sizes = self.sizes[words]
+    def widths(self, words: Words, max_characters: int) -> Words:
+        """Returns how many character ids each word needs: its own, and one of padding, since all
+        later windows of pure padding give the same response."""
+        return (self.sizes[words] + 3).clip(max=max_characters)
+
+    def character_ids(self, words: Words, max_characters: int) -> Words:
+        """Returns (words, chars) ids: word-start, the bytes (cut even inside a character),
+        word-end, and padding."""
+        xp, sizes = words.__array_namespace__(), self.sizes[words][:, None]
         # Enough bytes to recognise a marker, even when words are cut shorter than one.
-        columns = np.arange(max(len(EOS), min(sizes.max(initial=0), max_characters - 2)))
-        letters = self.data.take(self.starts[words, None] + columns, mode="clip").astype(np.int16)
-        kept = np.minimum(sizes, max_characters - 2)
+        places = xp.arange(-1, max(max_characters, len(EOS)))
+        ids = xp.take(self.data, self.starts[words][:, None] + places, mode="clip").astype(xp.int16)
+        kept = xp.minimum(sizes, max_characters - 2)
         for marker, character in ((BOS, SENTENCE_START), (EOS, SENTENCE_END)):
-            same = (letters[:, : len(marker)] == list(marker.encode())).all(axis=1)
-            found = same & (sizes == len(marker))
-            letters[found, 0], kept[found] = character, 1
-        letters[columns >= kept[:, None]] = PADDING
-        letters = letters[:, : max_characters - 2]
-
-        ids = np.full((len(words), max_characters), PADDING, np.int16)
-        ids[:, 0] = WORD_START
-        ids[:, 1 : 1 + letters.shape[1]] = letters
-        ids[np.arange(len(words)), kept + 1] = WORD_END
-        return ids
-
-
-def columns_needed(ids: Int[np.ndarray, "words chars"]) -> Int[np.ndarray, " words"]:
-    """Returns the width that each word needs: its characters and one of padding, since all later
-    windows of pure padding give the same response."""
-    return np.minimum((ids != PADDING).sum(axis=1) + 1, ids.shape[1])
+            same = ids[:, 1 : 1 + len(marker)] == np.frombuffer(marker.encode(), np.uint8)
+            found = same.all(axis=1, keepdims=True) & (sizes == len(marker))
+            ids, kept = xp.where(found, character, ids), xp.where(found, 1, kept)
+        ids = xp.where(places < kept, ids, xp.where(places == kept, WORD_END, PADDING))
+        return xp.where(places < 0, WORD_START, ids)[:, :max_characters].astype(xp.int16)
 
 
 def marker_ids(max_characters: int) -> Int[np.ndarray, "direction chars"]:

@@ -96,7 +96,8 @@ def _check_sharing(scratch: Run, hosts: list[Host], patience_s: float) -> None:
 
 
 def _time_all_reduce(mesh: Mesh, size: int) -> float:
-    """Times an all-reduce of `size` float32 values, like that of a step's dense gradients."""
+    """Times an all-reduce of `size` float32 values. A float32 step's dense weights and gradients
+    cause as much traffic, and a bfloat16 step's half."""
     values = jax.jit(partial(jnp.ones, size), out_shardings=NamedSharding(mesh, REPLICATED))()
     summed = jax.shard_map(
         partial(jax.lax.psum, axis_name=AXIS),

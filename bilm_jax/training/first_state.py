@@ -6,7 +6,7 @@ import numpy as np
 
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.formats.stored_model import Arrays, StoredModel, has_adagrad_state
-from bilm_jax.parallel.mesh import replicate
+from bilm_jax.parallel.mesh import place
 from bilm_jax.text.vocabulary import Vocabulary
 from bilm_jax.training.state import StateLayout, TrainState, is_table
 
@@ -29,8 +29,11 @@ def first_state(layout: StateLayout, corpus: Corpus, model: StoredModel | None) 
     given = {f"weights.{name}": x for name, x in weights.items()}
     given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
     arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}
+    abstract = layout.abstract.named()
     for name, x in given.items():
-        arrays[name] = layout.table.place(x) if is_table(name) else replicate(layout.table.mesh, x)
+        arrays[name] = (
+            layout.table.place(x) if is_table(name) else place(x, abstract[name].sharding)
+        )
     return layout.from_named(arrays)
 
 

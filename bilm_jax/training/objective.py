@@ -6,60 +6,82 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from bilm_jax.config.schema import TrainConfig
+from bilm_jax.corpus.negatives import log_expected_count
 from bilm_jax.model.bilm import BiLM, State, row_dropout
-from bilm_jax.model.distinct import encode_packed
-from bilm_jax.model.softmax import Softmax
+from bilm_jax.model.distinct import encode_distinct
+from bilm_jax.model.softmax import Candidates, sampled_losses
 from bilm_jax.ops.compute import Compute
+from bilm_jax.parallel.exchange import Words
+from bilm_jax.parallel.mesh import AXIS
+from bilm_jax.text.characters import Spellings
 from bilm_jax.training.batches import Batch, by_draw
+from bilm_jax.training.shape import BatchShape
 from bilm_jax.training.state import run_key
 
-Weights = tuple[BiLM, Softmax]
+Weights = tuple[BiLM, Words]
+"""The dense weights, and the softmax's weights for a batch's targets and for its negatives."""
 Losses = Float[Array, " direction"]
 
 
 def objective(
-    train: TrainConfig, seed: int, compute: Compute, weights: Weights, lstm: State, batch: Batch
+    shape: BatchShape,
+    compute: Compute,
+    spellings: Spellings,
+    weights: Weights,
+    lstm: State,
+    batch: Batch,
+    global_rows: Int[Array, " rows"],
 ) -> tuple[Float[Array, ""], tuple[Losses, State]]:
     """One microbatch's part of bilm-tf's objective, which is `unroll` times the mean loss."""
-    model, softmax = weights
+    (model, words), train = weights, shape.config.train
 
     def row_keys(purpose: str) -> Array:
-        key = jax.random.fold_in(run_key(seed, purpose), batch.step)
-        global_rows = batch.first_row + jnp.arange(batch.words.word_at.shape[2])
+        key = jax.random.fold_in(run_key(shape.config.seed, purpose), batch.step)
         return jax.vmap(partial(jax.random.fold_in, key))(global_rows)
 
     if train.state_resets:
         reset = jax.vmap(partial(jax.random.bernoulli, p=train.state_resets))(row_keys("resets"))
         lstm = jax.tree.map(lambda x: jnp.where(reset[:, None], 0, x), lstm)
     dropout = row_dropout(train.dropout, row_keys("dropout"))
-    words = encode_packed(model.encoder, batch.words, compute)
-    outputs, lstm = model(words, lstm, compute, dropout)
-    hidden = by_draw(outputs[-1], draws=batch.negatives.ids.shape[1])
-    losses = softmax(hidden, batch.targets, batch.negatives, compute)
+    x = encode_distinct(model.encoder, spellings, jnp.asarray(batch.inputs), shape.buckets, compute)
+    outputs, lstm = model(x, lstm, compute, dropout)
+    hidden = by_draw(outputs[-1], draws=batch.negatives.shape[1])
+    targets, negatives = (
+        Candidates(ids, own, log_expected_count(ids, batch.tries, shape.vocabulary))
+        for ids, own in zip((batch.targets, batch.negatives), words, strict=True)
+    )
+    losses = sampled_losses(hidden, targets, negatives, compute)
     losses = losses.sum(axis=(1, 2)) / train.tokens_per_step
     return train.unroll * losses.mean(), (losses, lstm)
 
 
 def gradients(
-    train: TrainConfig, seed: int, compute: Compute, weights: Weights, lstm: State, batches: Batch
+    shape: BatchShape,
+    compute: Compute,
+    spellings: Spellings,
+    weights: Weights,
+    lstm: State,
+    batch: Batch,
 ) -> tuple[Weights, Losses, State]:
-    """The first axis of `batches` runs over microbatches, of which one is in memory at a time."""
-    gradient = partial(jax.grad(partial(objective, train, seed, compute), has_aux=True), weights)
-    if (count := batches.first_row.size) == 1:
-        d_weights, (losses, lstm) = gradient(lstm, jax.tree.map(lambda x: x[0], batches))
-        return d_weights, losses, lstm
+    """Inside `shard_map`, takes this device's microbatches one at a time."""
+    gradient = jax.grad(partial(objective, shape, compute, spellings), has_aux=True)
+    (model, words), count = weights, shape.config.cluster.microbatches
+    rows = lax.axis_index(AXIS) * shape.rows + jnp.arange(shape.rows).reshape(count, -1)
+    if count == 1:
+        words, batch = jax.tree.map(lambda x: x[0], (words, batch))
+        (d_model, d_words), (losses, lstm) = gradient((model, words), lstm, batch, rows[0])
+        return (d_model, jax.tree.map(lambda x: x[None], d_words)), losses, lstm
 
     def add(
-        totals: tuple[Weights, Losses], inputs: tuple[State, Batch]
-    ) -> tuple[tuple[Weights, Losses], State]:
-        d_weights, (losses, state) = gradient(*inputs)
-        return optax.tree.add(totals, (d_weights, losses)), state
+        totals: tuple[BiLM, Losses], inputs: tuple[Words, State, Batch, Array]
+    ) -> tuple[tuple[BiLM, Losses], tuple[Words, State]]:
+        (d_model, d_words), (losses, state) = gradient((model, inputs[0]), *inputs[1:])
+        return optax.tree.add(totals, (d_model, losses)), (d_words, state)
 
     states = jax.tree.map(lambda x: x.reshape(2, count, -1, x.shape[-1]).swapaxes(0, 1), lstm)
-    zeros = optax.tree.zeros_like(weights), jnp.zeros(2)
-    (d_weights, losses), states = lax.scan(add, zeros, (states, batches))
+    zeros = optax.tree.zeros_like(model), jnp.zeros(2)
+    (d_model, losses), (d_words, states) = lax.scan(add, zeros, (words, states, batch, rows))
     lstm = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(2, -1, x.shape[-1]), states)
-    return d_weights, losses, lstm
+    return (d_model, d_words), losses, lstm

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -62,9 +64,6 @@ class Saver:
     ) -> None:
         """Returns as soon as `state` may change. Older checkpoints go once this one is whole."""
         self.wait()
-        on_cpu = self._layout.table.mesh.devices.flat[0].platform == "cpu"
-        size = sum(array.nbytes for array in jax.tree.leaves(state))
-        background = not on_cpu or size <= _MOST_BYTES_TO_COPY_ON_CPU
         path = self._checkpoints.path(step)
 
         def finish(wait: Callable[[], None]) -> None:
@@ -79,13 +78,13 @@ class Saver:
 
         try:
             with self._watchdog.expect("starting a save"):
-                arrays = self._layout.to_stored(state)
-                wait = self._checkpoints.start_save(step, arrays, metadata, copy=background)
+                copy, arrays = self._has_room_for_a_copy, self._layout.to_stored(state)
+                wait = self._checkpoints.start_save(step, arrays, metadata, copy)
         except Exception as error:
             raise explain_failed_save(path, error) from error
         self._thread = threading.Thread(target=finish, args=[wait], name="save", daemon=True)
         self._thread.start()
-        if not background:
+        if not copy and jax.default_backend() == "cpu":  # where Orbax reads the state in place
             self.wait()
 
     def check(self) -> None:
@@ -108,6 +107,16 @@ class Saver:
             for step in steps:
                 if step not in kept:
                     self._checkpoints.delete(step)
+
+    @cached_property
+    def _has_room_for_a_copy(self) -> bool:
+        """It is decided at the first save, when the step has shown how much memory it needs."""
+        arrays = jax.tree.leaves(self._layout.abstract)
+        if (memory := jax.local_devices()[0].memory_stats()) is None:
+            return sum(x.size * x.dtype.itemsize for x in arrays) <= _MOST_BYTES_TO_COPY_ON_CPU
+        own = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+        # Twice, since a sharded table is first put in vocabulary order.
+        return all(gather(memory["peak_bytes_in_use"] + 2 * own < memory["bytes_limit"]))
 
     def _restore(self, step: int) -> tuple[TrainState, dict[str, Any]]:
         """Damage must show twice, since a network or a stale mount can also garble one read."""

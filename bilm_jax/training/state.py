@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import jax
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+from jax.sharding import NamedSharding
 
 from bilm_jax.config.schema import Config
 from bilm_jax.model.bilm import BiLM, State, zero_state
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.optim import build_optimizer
-from bilm_jax.parallel.mesh import REPLICATED, SHARDED, SHARDED_BY_ROW
+from bilm_jax.parallel.dense import DenseLayout
+from bilm_jax.parallel.mesh import SHARDED, SHARDED_BY_ROW
 from bilm_jax.parallel.table import TableLayout
 
 
@@ -38,9 +38,6 @@ class TrainState(NamedTuple):
         return {name: x for part in parts for name, x in named_arrays(part).items()}
 
 
-SPECS = TrainState._make([REPLICATED, REPLICATED, SHARDED, SHARDED, SHARDED_BY_ROW])
-
-
 def run_key(seed: int, purpose: str) -> jax.Array:
     # Naming the generator keeps a run the same whatever JAX's default is set to.
     key = jax.random.key(seed, impl="threefry2x32")
@@ -57,20 +54,36 @@ class StateLayout:
     config: Config
     table: TableLayout
 
+    @cached_property
+    def dense(self) -> DenseLayout:
+        return DenseLayout(self.table.mesh, self.config.model)
+
     def fresh(self) -> TrainState:
-        return _initializer(self.config, self.table)()
+        return _initializer(self)()
+
+    @cached_property
+    def specs(self) -> TrainState:
+        """A tree of `PartitionSpec`s that is a prefix of the state."""
+        dense = jax.tree.map(lambda x: self.dense.spec(x.shape), self._shapes[:2])
+        return TrainState._make([*dense, SHARDED, SHARDED, SHARDED_BY_ROW])
+
+    @cached_property
+    def shardings(self) -> TrainState:
+        specs = jax.tree.broadcast(self.specs, self._shapes)
+        return jax.tree.map(partial(NamedSharding, self.table.mesh), specs)
 
     @cached_property
     def abstract(self) -> TrainState:
         """Shapes and shardings, with nothing allocated."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            self._shapes,
+            self.shardings,
+        )
 
-        def shard(spec: PartitionSpec, part: PyTree) -> PyTree:
-            sharding = NamedSharding(self.table.mesh, spec)
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
-            )
-
-        return jax.tree.map(shard, SPECS, jax.eval_shape(_initializer(self.config, self.table)))
+    @cached_property
+    def _shapes(self) -> TrainState:
+        return jax.eval_shape(_traced_initializer(self))
 
     def stored_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         def stored(name: str, x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -93,16 +106,24 @@ class StateLayout:
 
 
 @lru_cache(maxsize=8)
-def _initializer(config: Config, table: TableLayout) -> jax.stages.Wrapped:
+def _initializer(layout: StateLayout) -> jax.stages.Wrapped:
+    return jax.jit(_traced_initializer(layout), out_shardings=layout.shardings)
+
+
+@lru_cache(maxsize=8)
+def _traced_initializer(layout: StateLayout) -> jax.stages.Wrapped:
+    config, table, optimizer = layout.config, layout.table, build_optimizer(layout.config.optimizer)
+
+    @partial(jax.shard_map, mesh=table.mesh, in_specs=(), out_specs=SHARDED, check_vma=False)
+    def shard() -> tuple[Softmax, optax.OptState]:
+        key = run_key(config.seed, "softmax")
+        softmax = Softmax.fresh_shard(key, table.own_ids(), config.model.lstm.dim)
+        return softmax, optimizer.table.init(softmax)
+
     @jax.jit
-    @partial(jax.shard_map, mesh=table.mesh, in_specs=(), out_specs=SPECS, check_vma=False)
     def initialize() -> TrainState:
         model = BiLM(fresh(run_key(config.seed, "model")), config.model)
-        key, dim = run_key(config.seed, "softmax"), config.model.lstm.dim
-        softmax = Softmax.fresh_shard(key, table.own_ids(), dim)
-        optimizer = build_optimizer(config.optimizer)
-        lstm = zero_state(config.model.lstm, config.train.global_batch // table.devices)
-        states = optimizer.dense.init(model), optimizer.table.init(softmax)
-        return TrainState(model, states[0], softmax, states[1], lstm)
+        lstm = zero_state(config.model.lstm, config.train.global_batch)
+        return TrainState._make([model, optimizer.dense.init(model), *shard(), lstm])
 
     return initialize

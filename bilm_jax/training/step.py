@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from bilm_jax.model.bilm import BiLM
 from bilm_jax.ops.compute import Compute
+from bilm_jax.parallel.dense import DenseLayout
 from bilm_jax.parallel.exchange import Exchange
 from bilm_jax.parallel.mesh import AXIS, REPLICATED, SHARDED
-from bilm_jax.parallel.table import TableLayout
-from bilm_jax.training.batches import Batch, BatchShape
-from bilm_jax.training.objective import Losses, gradients
-from bilm_jax.training.state import SPECS, TrainState
-from bilm_jax.training.update import update
+from bilm_jax.text.characters import Spellings
+from bilm_jax.training.batches import Batch
+from bilm_jax.training.objective import Losses, Weights, gradients
+from bilm_jax.training.shape import BatchShape
+from bilm_jax.training.state import StateLayout, TrainState
+from bilm_jax.training.update import Clip, clip, update_dense, update_softmax
 
 
 class StepResult(NamedTuple):
@@ -28,50 +32,59 @@ class StepResult(NamedTuple):
 
 def train_step(
     shape: BatchShape,
-    table: TableLayout,
+    layout: StateLayout,
     compute: Compute,
     state: TrainState,
     batch: Batch,
-    flags: Int[Array, "1 flags"],
+    spellings: Spellings,
+    flags: Int[Array, "devices flags"],
 ) -> tuple[TrainState, StepResult]:
-    config, step = shape.config, jnp.asarray(batch.step)[0]
+    config, dense = shape.config, layout.dense
 
-    # Fetch the softmax's words that this device's batch uses, from the devices that own them.
-    exchange, batch = _plan_exchange(table, batch, shape.exchange_capacity)
-    fetched, served = lax.optimization_barrier(exchange.fetch(state.softmax))
+    def on_device(
+        state: TrainState, batch: Batch, spellings: Spellings, flags: Array
+    ) -> tuple[TrainState, BiLM, Clip, StepResult]:
+        ids = jnp.asarray(batch.targets), jnp.asarray(batch.negatives)
+        exchange = Exchange(layout.table, shape.capacity, ids, compute.dtype)
+        weights = _fetch(dense, exchange, state, compute.dtype)
 
-    (d_model, d_fetched), losses, lstm = gradients(
-        config.train, config.seed, compute, (state.model, fetched), state.lstm, batch
-    )
+        (d_model, d_words), losses, lstm = gradients(
+            shape, compute, spellings, weights, state.lstm, batch
+        )
 
-    # Reduce: dense gradients go to every device, and each word's gradient goes to its owner.
-    d_model, losses = lax.psum((d_model, losses), AXIS)
-    d_served = exchange.send_back(d_fetched, served)
+        # Reduce: each gradient goes to the device that owns its weights.
+        d_model = dense.reduce_scatter(d_model, compute.dtype)
+        d_softmax, losses = exchange.send_back(d_words), lax.psum(losses, AXIS)
 
-    state, norm = update(config, state, step, (d_model, d_served), served, losses)
-    lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
-    return state._replace(lstm=lstm), StepResult(losses, norm, lax.pmax(flags[0], AXIS))
+        clipped = clip(config, dense, jnp.asarray(batch.step)[0], d_model, d_softmax, losses)
+        state = update_softmax(config, state, d_softmax, clipped)
+        lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
+        result = StepResult(losses, clipped.norm, lax.pmax(flags[0], AXIS))
+        return state._replace(lstm=lstm), d_model, clipped, result
+
+    state, d_model, clipped, result = jax.shard_map(
+        on_device,
+        mesh=dense.mesh,
+        in_specs=(layout.specs, SHARDED, REPLICATED, SHARDED),
+        out_specs=(layout.specs, layout.specs.model, REPLICATED, REPLICATED),
+        check_vma=False,  # or JAX adds its own all-reduces, inside the time loop
+    )(state, batch, spellings, flags)
+    # Out here an optimiser sees whole arrays, and XLA gives each device its shard of the work.
+    return update_dense(config, state, d_model, clipped), result
 
 
 @lru_cache(maxsize=8)  # runs in one process share their compiled step where they can
-def make_step(shape: BatchShape, table: TableLayout, compute: Compute) -> jax.stages.Wrapped:
-    """Returns `train_step(state, batch, flags)` on the whole mesh. It donates the old state."""
-    sharded = jax.shard_map(
-        partial(train_step, shape, table, compute),
-        mesh=table.mesh,
-        in_specs=(SPECS, SHARDED, SHARDED),
-        out_specs=(SPECS, REPLICATED),
-        check_vma=False,  # or JAX adds its own all-reduces, inside the time loop
-    )
-    return jax.jit(sharded, donate_argnums=0)
+def make_step(shape: BatchShape, layout: StateLayout, compute: Compute) -> jax.stages.Wrapped:
+    """Returns `train_step(state, batch, spellings, flags)`, which donates the old state."""
+    step = partial(train_step, shape, layout, compute)
+    return jax.jit(step, donate_argnums=0, out_shardings=(layout.shardings, None))
 
 
-def _plan_exchange(table: TableLayout, batch: Batch, capacity: int) -> tuple[Exchange, Batch]:
-    """Also turns the batch's vocabulary ids into indices among the fetched words."""
-    ids = jnp.concatenate([batch.targets.ids, batch.negatives.ids], axis=-1)
-    exchange, places = Exchange.plan(table, ids.ravel(), capacity)
-    targets, negatives = jnp.split(places.reshape(ids.shape), [batch.targets.ids.shape[-1]], -1)
-    return exchange, batch._replace(
-        targets=batch.targets._replace(ids=targets),
-        negatives=batch.negatives._replace(ids=negatives),
-    )
+def _fetch(dense: DenseLayout, exchange: Exchange, state: TrainState, dtype: str) -> Weights:
+    """Collectives queue for the same links, so they go in the order of need: the small requests,
+    the dense weights, and only then the softmax's words."""
+    model = dense.all_gather(exchange.meet(state.model), dtype)
+    model.encoder = exchange.meet(model.encoder)
+    # The barrier makes XLA finish reading the table, so that the update can write in place.
+    words = lax.optimization_barrier(exchange.fetch(state.softmax))
+    return optax.tree.cast(model, jnp.float32), words

@@ -89,13 +89,14 @@ class Trainer:
     def compile(self) -> None:
         log.info("Compiling the step")
         layout, batch = self._job.layout, self.batches.at(self.began_at.step)
-        # XLA_FLAGS asks for this too, but comes too late in a process that has used JAX before.
-        exact = self._job.record.config.cluster.deterministic
-        options: dict[str, str | bool] = {"xla_gpu_deterministic_ops": True} if exact else {}
+        inputs = batch, self.batches.spellings, self._placed(Flags())
+        options = devices.compile_options(
+            jax.devices(), self._job.record.config.cluster.deterministic
+        )
         with self._watchdog.expect("compiling the step"):
-            step = make_step(self.batches.shape, layout.table, self.compute)
+            step = make_step(self.batches.shape, layout, self.compute)
             # Lowering from the layout gives a fresh state and a restored one the same cache key.
-            self._step = step.lower(layout.abstract, batch, self._placed(Flags())).compile(options)
+            self._step = step.lower(layout.abstract, *inputs).compile(options)
             gather(None)  # hosts compile at different speeds, and start together
 
     def start_step(self, flags: Flags) -> Callable[[], Step]:
@@ -103,7 +104,8 @@ class Trainer:
         with self._watchdog.expect("reading a batch"):
             batch = next(self._upcoming)
         with self._watchdog.expect("starting a step"):
-            self._state, result = self._step(self._state, batch, self._placed(flags))
+            inputs = batch, self.batches.spellings, self._placed(flags)
+            self._state, result = self._step(self._state, *inputs)
         return partial(self._finish_step, result)
 
     def save(self, position: Position, perplexities: dict[int, float]) -> None:
@@ -117,12 +119,12 @@ class Trainer:
         """Returns held-out perplexities as `bilm eval` would. It calls `poll` between chunks."""
         corpus, limit = self._job.corpus, self._job.record.config.eval.max_targets
         text = corpus.heldout.head(limit) if limit else corpus.heldout
-        replica = jax.tree.map(lambda x: x.addressable_data(0), self._state.model)
-        scorer = Scorer(
-            WindowReader(replica, self.compute, corpus.tokenizer),
-            FullSoftmax(self._state.softmax, self._job.layout.table, self.compute),
-        )
+        layout, state = self._job.layout, self._state
         with self._watchdog.expect("evaluating") as watch:
+            scorer = Scorer(
+                WindowReader(layout.dense.replica(state.model), self.compute, corpus.tokenizer),
+                FullSoftmax(state.softmax, layout.table, self.compute),
+            )
 
             def progress(targets: int) -> None:
                 watch.reset()
@@ -136,7 +138,6 @@ class Trainer:
 
     def close(self) -> None:
         self._upcoming.close()
-        self.batches.close()
         if self.alone:  # after an error, a save that needs other processes may never end
             self._saver.join()
 

@@ -1,52 +1,82 @@
 """From reduced gradients to new weights: freeze, clip, and apply the optimiser or skip the step."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from bilm_jax.config.schema import Config
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.softmax import Softmax
 from bilm_jax.optim import build_optimizer
 from bilm_jax.optim.optimizer import descend
 from bilm_jax.optim.schedule import rate_factor
+from bilm_jax.parallel.dense import DenseLayout
+from bilm_jax.parallel.exchange import ServedGradients
 from bilm_jax.parallel.mesh import AXIS
-from bilm_jax.training.objective import Losses, Weights
+from bilm_jax.training.objective import Losses
 from bilm_jax.training.state import TrainState
 
+_Shard = tuple[Softmax, optax.OptState]
 
-def update(
+
+class Clip(NamedTuple):
+    """What all devices have agreed to do with a step's gradients."""
+
+    step: Int[Array, ""]
+    norm: Float[Array, ""]
+    dense_scale: Float[Array, ""]
+    softmax_scale: Float[Array, ""]
+    finite: Bool[Array, ""]
+
+
+def clip(
     config: Config,
-    state: TrainState,
+    dense: DenseLayout,
     step: Int[Array, ""],
-    gradients: Weights,
-    served: Int[Array, " words"],
+    d_model: BiLM,
+    d_softmax: ServedGradients,
     losses: Losses,
-) -> tuple[TrainState, Float[Array, ""]]:
-    """Returns the new state, and the gradient norm before clipping. The softmax's gradient has
-    only the words in `served`, which are indices into this device's shard."""
-    settings, (d_model, d_served) = config.optimizer, gradients
-    if frozen_steps := config.train.softmax_only_steps or 0:
-        d_model = jax.tree.map(lambda g: g * (step >= frozen_steps), d_model)
-    squares = [optax.tree.norm(part, squared=True) for part in (d_model, d_served)]
-    norm = jnp.sqrt(squares[0] + lax.psum(squares[1], AXIS))
-    finite = jnp.isfinite(norm) & jnp.isfinite(losses).all()
-    scale = jnp.minimum(1.0, (settings.clip_norm or jnp.inf) / norm)
-    d_model, d_served = optax.tree.scale(scale, (d_model, d_served))
-
-    optimizer, factor = build_optimizer(settings), rate_factor(settings, step)
-    old = state.model, state.model_optimizer
-    count = jnp.maximum(step - frozen_steps, 0)
-    new = descend(optimizer.dense, d_model, *old, settings.learning_rate * factor, count)
-    model, model_optimizer = optax.tree.where(finite, new, old)
-
-    shard = state.softmax, state.softmax_optimizer
-    before = jax.tree.map(lambda x: x.at[served].get(mode="clip"), shard)
-    rate = (settings.table_learning_rate or settings.learning_rate) * factor
-    after = descend(optimizer.table, d_served, before[0], before[1], rate, step)
-    # The barrier makes XLA finish reading the shard first, so that it can write in place.
-    after = lax.optimization_barrier(optax.tree.where(finite, after, before))
-    softmax, softmax_optimizer = jax.tree.map(
-        lambda x, words: x.at[served].set(words, mode="drop"), shard, after
+) -> Clip:
+    """Takes the global norm of the gradients of all the weights that learn in this step."""
+    learns = step >= (config.train.softmax_only_steps or 0)
+    squares = d_softmax.fold(
+        lambda total, words, gradients: total + optax.tree.norm(gradients, squared=True),
+        dense.own_squares(d_model) * learns,
     )
-    return TrainState(model, model_optimizer, softmax, softmax_optimizer, state.lstm), norm
+    norm = jnp.sqrt(lax.psum(squares, AXIS))
+    scale = jnp.minimum(1.0, (config.optimizer.clip_norm or jnp.inf) / norm)
+    return Clip(step, norm, scale * learns, scale, jnp.isfinite(norm) & jnp.isfinite(losses).all())
+
+
+def update_dense(config: Config, state: TrainState, d_model: BiLM, clip: Clip) -> TrainState:
+    settings, old = config.optimizer, (state.model, state.model_optimizer)
+    rate = settings.learning_rate * rate_factor(settings, clip.step)
+    count = jnp.maximum(clip.step - (config.train.softmax_only_steps or 0), 0)
+    d_model = optax.tree.scale(clip.dense_scale, d_model)
+    new = descend(build_optimizer(settings).dense, d_model, *old, rate, count)
+    model, optimizer = optax.tree.where(clip.finite, new, old)
+    return state._replace(model=model, model_optimizer=optimizer)
+
+
+def update_softmax(
+    config: Config, state: TrainState, d_softmax: ServedGradients, clip: Clip
+) -> TrainState:
+    """Inside `shard_map`, updates in place those words of this device's shard that were used."""
+    settings, table = config.optimizer, build_optimizer(config.optimizer).table
+    peak = settings.table_learning_rate or settings.learning_rate
+    rate = peak * rate_factor(settings, clip.step)
+
+    def update(shard: _Shard, words: Int[Array, " words"], gradients: Softmax) -> _Shard:
+        before = jax.tree.map(lambda x: x.at[words].get(mode="clip"), shard)
+        gradients = optax.tree.scale(clip.softmax_scale, gradients)
+        after = descend(table, gradients, before[0], before[1], rate, clip.step)
+        # The barrier makes XLA finish reading the shard first, so that it can write in place.
+        after = lax.optimization_barrier(optax.tree.where(clip.finite, after, before))
+        return jax.tree.map(lambda x, new: x.at[words].set(new, mode="drop"), shard, after)
+
+    softmax, optimizer = d_softmax.fold(update, (state.softmax, state.softmax_optimizer))
+    return state._replace(softmax=softmax, softmax_optimizer=optimizer)

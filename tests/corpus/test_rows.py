@@ -7,7 +7,7 @@ import pytest
 
 from bilm_jax.config.schema import TrainConfig
 from bilm_jax.corpus.rows import RowReader
-from bilm_jax.corpus.sentences import Sentences
+from bilm_jax.corpus.sentences import Sentences, Stream
 
 
 def random_case(seed):
@@ -67,3 +67,15 @@ def test_without_shuffling_forward_reads_the_text_in_order_and_backward_from_its
             "a b </S> c </S> d e </S>",
             "e d <S> c <S> b a <S>",
         ]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_whole_rows_are_read_as_their_single_positions_are(backward):
+    random = np.random.default_rng(0)
+    sizes = random.integers(0, 9, 60)
+    text = Sentences.of([[f"w{random.integers(99)}" for _ in range(size)] for size in sizes])
+    stream = Stream(text, random.permutation(len(text)))
+    for length in (1, 5, 23):
+        starts = np.arange(text.targets - length + 1)
+        singly = stream.read(starts[:, None] + np.arange(length), backward)
+        np.testing.assert_array_equal(stream.read_rows(starts, length, backward), singly[:2])

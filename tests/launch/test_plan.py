@@ -1,27 +1,58 @@
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from bilm_jax.launch.compiled import collectives
+from bilm_jax.launch.hlo import Collective, Program
+from bilm_jax.launch.targets import Links
+from bilm_jax.launch.timing import collective_seconds, waiting_seconds
 from bilm_jax.ops.lstm.scan import _over_time
 from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
 from tests import tiny
 
+TABLE = 793_471 * 512
+# As XLA prints them for GPUs: an all-gather beside a matmul, and an all-to-all beside none.
+SCHEDULED = """
+%wrapped (x: bf16[8,10]) -> bf16[8,10] {
+  %x = bf16[8,10]{1,0} parameter(0)
+  ROOT %swap = bf16[8,10]{1,0} all-to-all(%x), dimensions={0}
+}
 
-def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_loop(bilm):
+ENTRY %main (a: bf16[8,10], b: f32[5]) -> bf16[8,10] {
+  %a = bf16[8,10]{1,0} parameter(0)
+  %b = f32[5]{0} parameter(1)
+  %start = ((bf16[8,10]{1,0}, f32[5]{0}), (bf16[32,10]{1,0}, f32[20]{0})) all-gather-start(%a, %b)
+  %dot = (f32[8,8]{1,0}, s8[64]{0}) custom-call(%a, %a), config={"lhs_contracting_dimensions":["1"]}
+  %done = (bf16[32,10]{1,0}, f32[20]{0}) all-gather-done(%start)
+  %go = ((bf16[8,10]{1,0}), bf16[8,10]{1,0}) async-start(%a), calls=%wrapped
+  ROOT %end = bf16[8,10]{1,0} async-done(%go)
+}
+"""
+
+
+def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_loop(
+    bilm, no_gpu_compiler
+):
     plan = bilm("plan", tiny.CONFIG, "--target", "local", "--json").json
     assert (plan["chips"], plan["memory_source"], plan["fits"]) == (4, "compiler", True)
-    table_share = 793_471 * 8 // 4
-    assert 2 * 4 * table_share < plan["memory_per_chip"] < 4 * 4 * table_share
-    assert {"all-reduce", "all-to-all"} == {one["kind"] for one in plan["collectives"]}
+    table_shard = 793_471 * 8 // 4
+    assert 2 * 4 * table_shard < plan["memory_per_chip"] < 4 * 4 * table_shard
+    usual = {one["kind"] for one in plan["collectives"] if one["in_every_step"]}
+    assert usual == {"all-reduce", "all-to-all", "all-gather", "reduce-scatter"}
+    assert not all(one["in_every_step"] for one in plan["collectives"])
     assert plan["time_loops"] == 4  # two layers, each forward and backward
     assert not any(one["in_time_loop"] for one in plan["collectives"])
-    assert max(one["largest_array"] for one in plan["collectives"]) < table_share / 100
+    assert max(one["largest_array"] for one in plan["collectives"]) < table_shard / 100
+    counted = "plan", tiny.CONFIG, "--target=a100:4", "--set=train.precision=float32", "--json"
+    assert bilm(*counted).json["bytes_sent_per_chip"] == pytest.approx(
+        plan["bytes_sent_per_chip"], rel=0.01
+    )
 
 
 def test_a_collective_in_a_time_loop_would_be_found():
@@ -32,14 +63,50 @@ def test_a_collective_in_a_time_loop_would_be_found():
     sharded = jax.shard_map(
         program, mesh=mesh, in_specs=SHARDED, out_specs=SHARDED, check_vma=False
     )
-    found = collectives(jax.jit(sharded).lower(jnp.ones((8, 3))).compile().as_text())
+    found = Program(jax.jit(sharded).lower(jnp.ones((8, 3))).compile().as_text()).collectives(4)
     assert sorted((one.in_time_loop, one.largest_array) for one in found) == [(False, 6), (True, 6)]
 
 
-def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
-    plan = bilm("plan", "elmo", "--target", "h100:1", "--json").json
+def test_a_gpus_schedule_gives_the_bytes_and_the_work_beside_them():
+    flops = 2 * 8 * 8 * 10
+    assert Program(SCHEDULED).collectives(4) == [
+        Collective("all-gather", 320, False, True, 3 * (160 + 20), 0, flops),
+        Collective("all-to-all", 80, False, True, 120, flops, flops),
+    ]
+
+
+def test_collectives_queue_for_the_links_and_hide_behind_compute():
+    def waited(*spans):
+        sends = [Collective("all-gather", 0, False, True, 30, *span) for span in spans]
+        return waiting_seconds(sends, Links.torus(10), chips=2, seconds_per_flop=1)
+
+    assert waited((5, 5)) == 3 and waited((0, 3)) == 0 and waited((0, 2)) == 1
+    assert waited((0, 4), (0, 4)) == 2  # the second starts when the first has ended
+    assert waited((0, 1), (1, 4)) == 2  # the wait for the first also delays the second's end
+
+
+def test_links_inside_a_node_are_told_from_those_between_nodes():
+    links = Links(8, inside_node=100, ring_between=50, all_to_all_between=10, hop_s=0)
+    ring = Collective("reduce-scatter", 0, False, True, 1500)
+    swap = replace(ring, kind="all-to-all")
+    assert [collective_seconds(x, links, 8) for x in (ring, swap)] == [15, 15]
+    assert [collective_seconds(x, links, 16) for x in (ring, swap)] == pytest.approx([30, 80])
+    assert collective_seconds(ring, links.limited_to(20), 16) == 75
+    assert collective_seconds(swap, links.limited_to(20), 16) == pytest.approx(320)
+
+
+@pytest.fixture
+def no_gpu_compiler(monkeypatch):
+    monkeypatch.setattr("bilm_jax.launch.targets.find_spec", lambda name: None)
+
+
+def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu_compiler):
+    result = bilm("plan", "elmo", "--target", "h100:1", "--json")
+    plan = result.json
     assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
     assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
+    assert plan["estimated_tokens_per_s"] == pytest.approx(450_000, rel=0.05)  # as was measured
+    assert plan["estimated_efficiency"] == 1 and not plan["warnings"] and "plan-gpu" in result.err
     text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=131072").out
     assert "does not fit. Raise cluster.microbatches" in text and "not a measurement" in text
     advised = "--set=train.global_batch=131072", "--set=cluster.microbatches=16", "--json"
@@ -48,15 +115,46 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm):
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")
 
 
+def test_a_plan_warns_of_too_few_rows_a_slow_network_and_a_slow_host(bilm, no_gpu_compiler):
+    assert "More chips buy little" in bilm("plan", "elmo", "--target", "h100:8").out
+    assert "wait for their host" in bilm("plan", "elmo-node", "--target", "b200:8").out
+    fast, slow = (
+        bilm("plan", "elmo-node", "--target", "h200:16", "--json", *network).json
+        for network in ((), ("--network-gbits", 25))
+    )
+    assert slow["estimated_network_wait_s"] > 20 * fast["estimated_network_wait_s"]
+    assert slow["estimated_compute_s"] == fast["estimated_compute_s"]
+
+
+def compiled_plan(*arguments):
+    command = sys.executable, "-m", "bilm_jax", "plan", *arguments, "--json"
+    environment = {name: x for name, x in os.environ.items() if name != "XLA_FLAGS"}
+    plan = json.loads(subprocess.check_output(command, env=environment))
+    assert plan["fits"] and plan["memory_source"] == "compiler" and plan["collectives"]
+    assert not any(one["in_time_loop"] for one in plan["collectives"])
+    assert max(one["largest_array"] for one in plan["collectives"]) < TABLE / 10
+    return plan
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("preset, target", [("elmo-node", "h100:8"), ("elmo-pod", "h100:64")])
+def test_the_full_step_for_gpus_sends_little_and_beside_compute(preset, target, record_property):
+    if find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("this needs the plan-gpu extra")
+    record_property("plan", plan := compiled_plan(preset, "--target", target))
+    assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
+    usual = [one for one in plan["collectives"] if one["in_every_step"]]
+    assert len(usual) <= 20  # each one costs a ring's latency
+    # The LSTM is unrolled, so a collective in its loop would show as one for each position.
+    assert [one["kind"] for one in usual].count("reduce-scatter") == 3
+    assert plan["table_rows_updated"] < 793_471 / plan["chips"] / 2
+
+
 @pytest.mark.drill
 @pytest.mark.parametrize("target, rows", [("v5e:2x4", 384), ("v5e:8x8", 384), ("v5e:16x16", 8192)])
 def test_the_full_step_compiles_for_a_tpu_slice_and_fits(target, rows, record_property):
     if find_spec("libtpu") is None:
         pytest.skip("this needs the tpu extra")
-    command = f"-m bilm_jax plan elmo --target {target} --set train.global_batch={rows} --json"
-    plan = json.loads(subprocess.check_output([sys.executable, *command.split()]))
+    plan = compiled_plan("elmo", "--target", target, "--set", f"train.global_batch={rows}")
     record_property("plan", plan)
-    assert plan["fits"] and plan["memory_source"] == "compiler" and plan["collectives"]
     assert plan["time_loops"] == 4  # two layers, each forward and backward
-    assert not any(one["in_time_loop"] for one in plan["collectives"])
-    assert max(one["largest_array"] for one in plan["collectives"]) < 793_471 * 512 / 10

@@ -20,19 +20,12 @@ def test_every_mesh_gets_the_same_targets_and_negatives_for_a_row(corpus):
     config, opened, seen = load_config(str(tiny.CONFIG)), open_corpus(corpus), []
     for devices in (1, 2, 4):
         mesh = make_mesh(jax.devices()[:devices])
-        parts = Batches(opened, RowReader(opened.train, config.train, 0), config, mesh).local_parts(
-            17
-        )
+        batch = Batches(opened, RowReader(opened.train, config.train, 0), config, mesh).on_host(17)
         # With blocks of 3, each of these meshes has a draw for each row.
-        seen.append(
-            [
-                np.concatenate(x, 1)
-                for x in zip(*[(*p.targets, *p.negatives) for p in parts], strict=True)
-            ]
-        )
+        seen.append([np.concatenate(x, 1) for x in (batch.targets, batch.negatives, batch.tries)])
     for other in seen[1:]:
         assert all(map(np.array_equal, seen[0], other))
-    assert [len(np.unique(direction, axis=0)) for direction in seen[0][2]] == [3, 3]
+    assert [len(np.unique(direction, axis=0)) for direction in seen[0][1]] == [3, 3]
 
 
 def run_until(step, processes, corpus, run):
@@ -83,6 +76,28 @@ def test_hosts_that_jax_and_the_coordinator_number_differently_share_a_bucket(
     assert "Resuming from step 10" in (tmp_path / "1.log").read_text() and bucket.failures[403]
     run = bucket.download("run", tmp_path / "run")
     assert tiny.metrics(run) == pytest.approx(tiny.metrics(trained), abs=1e-4)
+
+
+@pytest.mark.processes
+def test_hosts_whose_devices_alternate_along_the_mesh_train_the_same(trained, corpus, tmp_path):
+    """On a TPU slice, the mesh follows the links and not the hosts."""
+    script = """
+import os, sys
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+from jax.experimental import mesh_utils
+from bilm_jax.cli.main import main
+honest = mesh_utils.create_device_mesh
+mesh_utils.create_device_mesh = lambda shape, devices: honest(shape, devices)[[3, 0, 2, 1]]
+sys.exit(main())
+"""
+    run, prefixes = tmp_path / "run", dict.fromkeys((0, 1), ("-c", script))
+    for steps in (10, 20):
+        command = tiny.train_arguments(corpus, run, f"train.steps={steps}")
+        for index, process in enumerate(jobs.start_by_hand([command] * 2, tmp_path, prefixes)):
+            assert process.wait(200) == 0, (tmp_path / f"{index}.log").read_text()
+    assert tiny.metrics(run) == pytest.approx(tiny.metrics(trained), abs=1e-4)
+    evaluations = [tiny.metrics(x, "heldout_perplexity") for x in (run, trained)]
+    assert evaluations[0] == pytest.approx(evaluations[1], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,11 @@ def test_the_same_check_catches_a_backward_model_that_sees_its_target(bilm, tmp_
         read = honest(self, positions, backward)
         return read._replace(inputs=read.targets) if backward else read
 
+    def leaking_rows(self, starts, length, backward):
+        return np.stack(leaking(self, starts[:, None] + np.arange(length), backward)[:2])
+
     monkeypatch.setattr(Stream, "read", leaking)
+    monkeypatch.setattr(Stream, "read_rows", leaking_rows)
     losses = heldout_losses(bilm, tmp_path)
     assert losses[1] < AT_CHANCE - 0.5
     with pytest.raises(AssertionError, match="backward"):

@@ -6,7 +6,7 @@ import pytest
 from bilm_jax.corpus.negatives import Draw, log_expected_count
 from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import BatchShape
+from bilm_jax.training.shape import BatchShape
 from tests import reference
 from tests.stepping import Stepper
 
@@ -41,8 +41,10 @@ def replay(softmax, devices, compute=None):
     spellings = Spellings.of([spelled(ids) for ids in distinct])
     assert np.array_equal(spellings.character_ids(types.ravel(), 50), characters.reshape(-1, 50))
 
-    shape = BatchShape.fitting([types[0, :, :, : 4 // devices]], spellings, config, 200, devices)
-    stepper = Stepper(shape, compute)
+    def sample(rows, count):
+        return [types[0, :, :, :rows]]
+
+    stepper = Stepper(BatchShape.fitting(sample, spellings, config, 200, devices), compute)
     stepper.start(stored_arrays(recording, "before"))
     for n in range(1, 6):
 

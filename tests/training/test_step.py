@@ -14,14 +14,16 @@ from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
 from bilm_jax.model.bilm import row_dropout
 from bilm_jax.model.distinct import WordBucket
 from bilm_jax.ops.compute import Compute
+from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import BatchShape
+from bilm_jax.training.shape import BatchShape
 from bilm_jax.training.state import run_key
 from tests import oracle, tiny
 from tests.stepping import Stepper
 
 WORDS, STEP = 203, 7
 SMALL_BUCKETS = (WordBucket(8, 14), WordBucket(8, 7))
+SMALL_ROUNDS = Capacity(message=9, served=20)
 
 
 def random_arrays(stepper, random):
@@ -103,7 +105,7 @@ def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settin
     config = load_config(str(tiny.CONFIG), ["model.lstm.projection_clip=0.8", *settings])
     random = np.random.default_rng(devices)
     groups = [g for g in SMALL_BUCKETS if g.columns <= config.model.encoder.max_characters]
-    stepper = Stepper(BatchShape(config, WORDS, devices, tuple(groups), 0), compute)
+    stepper = Stepper(BatchShape(config, WORDS, devices, tuple(groups), SMALL_ROUNDS), compute)
     arrays = random_arrays(stepper, random)
     stepper.start(arrays)
     spellings, inputs = random_words(random, 80, *word_sizes), np.arange(80).reshape(2, 5, 8)
@@ -123,9 +125,8 @@ def test_step_equals_the_plain_model_with_dropout_on(devices, word_sizes, settin
 
 def simple_case(devices, words, *settings):
     random = np.random.default_rng(0)
-    stepper = Stepper(
-        BatchShape(load_config(str(tiny.CONFIG), settings), words, devices, SMALL_BUCKETS, 0)
-    )
+    config = load_config(str(tiny.CONFIG), settings)
+    stepper = Stepper(BatchShape(config, words, devices, SMALL_BUCKETS, SMALL_ROUNDS))
     inputs = random.integers(0, 10, (2, 5, 8), np.int32)
     draw = partial(draw_negatives, words, 12, 0, 0)
     batch = stepper.batch(0, random_words(random, 10, 1, 4), inputs, inputs, draw)
@@ -157,7 +158,7 @@ def test_step_makes_nothing_the_size_of_the_table(devices):
         replace(simple_case(devices, WORDS)[0].shape, config=config, vocabulary=words)
     )
     batch = simple_case(devices, WORDS)[2]
-    compiled = stepper.step.lower(stepper.layout.abstract, batch, stepper.requests).compile()
+    compiled = stepper.step.lower(stepper.layout.abstract, *batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < words * 32 * 4 / devices / 4
     assert not re.search(rf"\[{stepper.layout.table.shard_size},32\]\S* copy\(", compiled.as_text())
 

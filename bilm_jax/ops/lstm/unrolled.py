@@ -89,14 +89,13 @@ def _backward(
 
     *narrow, wide = zip(*reversed(d_steps), strict=True)
     (inputs, unprojected, d_projected), d_gates = map(_in_place, narrow), jnp.concatenate(wide, 1)
-    d_input, d_recurrent = jnp.split(compute.transposed_matmul(inputs, d_gates), 2, axis=1)
-    d_kernels = Kernels(
-        input=d_input,
-        recurrent=d_recurrent,
-        bias=d_gates.sum(axis=1, dtype=jnp.float32),
-        projection=compute.transposed_matmul(unprojected, d_projected) if config.projects else None,
-    )
+    d_joint = compute.transposed_matmul(inputs, d_gates)
+    d_projection = compute.transposed_matmul(unprojected, d_projected) if config.projects else None
     d_x = compute.matmul(d_gates, kernels.input.mT).reshape(d_outputs.shape)
+    # XLA would leave the weights' gradients until last, when no work remains to hide their traffic.
+    d_joint, d_projection, d_x = lax.optimization_barrier((d_joint, d_projection, d_x))
+    d_input, d_recurrent = jnp.split(d_joint, 2, axis=1)
+    d_kernels = Kernels(d_input, d_recurrent, d_gates.sum(axis=1, dtype=jnp.float32), d_projection)
     return d_kernels, d_x, LSTMState(d_cell, d_hidden)
 
 
@@ -104,7 +103,7 @@ def _in_place(parts: tuple[Array, ...]) -> Array:
     """Concatenates along the rows by in-place updates. XLA's own kernel reaches only a quarter of
     the memory bandwidth. The gates still use that one, since it also sums the bias's gradient."""
     _, rows, width = parts[0].shape
-    joined = jnp.zeros((2, rows * len(parts), width), parts[0].dtype)
+    joined = lax.empty((2, rows * len(parts), width), parts[0].dtype)
     for t, part in enumerate(parts):
         joined = lax.optimization_barrier(joined)
         joined = lax.dynamic_update_slice_in_dim(joined, part, t * rows, axis=1)

@@ -1,0 +1,115 @@
+"""Sharded dense weights, and the order of the mesh."""
+
+import sys
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+from bilm_jax.config.loading import load_config
+from bilm_jax.model.weights import named_arrays
+from bilm_jax.optim import adagrad
+from bilm_jax.optim.optimizer import Optimizer
+from bilm_jax.parallel import mesh as meshes
+from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
+from bilm_jax.parallel.table import TableLayout
+from bilm_jax.training.state import StateLayout
+from tests import tiny
+from tests.training.test_step import WORDS, simple_case
+
+
+def layout_of(devices, source=tiny.CONFIG):
+    return StateLayout(load_config(source), TableLayout(make_mesh(jax.devices()[:devices]), 101))
+
+
+def own_fraction(tree):
+    arrays = jax.tree.leaves(tree)
+    return sum(np.prod(x.sharding.shard_shape(x.shape)) for x in arrays) / sum(
+        x.size for x in arrays
+    )
+
+
+def test_a_device_keeps_its_share_of_the_weights_and_of_the_optimiser_state():
+    state = layout_of(4, "elmo-fast").abstract
+    assert 0.25 < own_fraction(state.model) == own_fraction(state.model_optimizer) < 0.255
+    assert own_fraction(layout_of(3, "elmo-fast").abstract.model) == 1  # no side divides by 3
+
+
+def test_a_run_starts_from_the_same_bits_on_any_mesh():
+    one, four = (jax.device_get(x.to_stored(x.fresh())) for x in map(layout_of, (1, 4)))
+    tiny.assert_same_bits(one, four)
+
+
+def test_bfloat16_collectives_are_within_a_few_roundings_and_leave_biases_exact(monkeypatch):
+    """On CPUs XLA widens collectives. These round as a GPU's ring does: once at each hop."""
+
+    def narrow(x, dtype):
+        x = x.astype(jnp.float32)
+        return lax.reduce_precision(x, 8, 7) if dtype == jnp.bfloat16 else x
+
+    def psum(x, axis_name, gather=lax.all_gather):
+        total = 0.0
+        for part in narrow(gather(x, axis_name), x.dtype):
+            total = narrow(total + part, x.dtype)
+        return total
+
+    def psum_scatter(x, axis_name, scatter_dimension, tiled):
+        shards = jnp.stack(jnp.split(psum(x, axis_name), 4, scatter_dimension))
+        return shards[lax.axis_index(axis_name)]
+
+    monkeypatch.setattr(lax, "psum", psum)
+    monkeypatch.setattr(lax, "psum_scatter", psum_scatter)
+    layout, random = layout_of(4), np.random.default_rng(0)
+    parts = jax.tree.map(
+        lambda x: random.standard_normal((4, *x.shape), np.float32), layout.abstract.model
+    )
+
+    def on_device(parts):
+        shards = layout.dense.reduce_scatter(jax.tree.map(lambda x: x[0], parts), "bfloat16")
+        return shards, layout.dense.all_gather(shards, "bfloat16")
+
+    specs = {"in_specs": SHARDED, "out_specs": (layout.specs.model, REPLICATED)}
+    run = jax.shard_map(on_device, mesh=layout.table.mesh, check_vma=False, **specs)
+    summed, gathered = map(named_arrays, jax.device_get(jax.jit(run)(parts)))
+    for name, exact in named_arrays(jax.tree.map(lambda x: x.sum(axis=0), parts)).items():
+        error = np.linalg.norm(summed[name] - exact) / np.linalg.norm(exact)
+        assert error < 1e-6 if name.endswith(".bias") else 1e-4 < error < 2**-8, name
+        np.testing.assert_array_equal(gathered[name].astype(np.float32), summed[name])
+    assert gathered["lstm0.input_kernel"].dtype == jnp.bfloat16
+
+
+def test_an_optimizer_that_mixes_a_matrixs_entries_sees_it_whole(monkeypatch):
+    def build(config):
+        unit = optax.stateless_with_tree_map(lambda g, _: g / (1e-9 + jnp.linalg.norm(g)))
+        return Optimizer(unit, adagrad.build(config).table)
+
+    monkeypatch.setitem(sys.modules, "bilm_jax.optim.adam", SimpleNamespace(build=build))
+    # No other test has these betas, so no compiled step is shared with the real Adam.
+    stepper, arrays, batch = simple_case(2, WORDS, "optimizer={name: adam, betas: [0.2, 0.2]}")
+    stepper.start(arrays)
+    stepper.take(batch)
+    name = "weights.lstm0.input_kernel"
+    assert not stepper.state.named()[name].sharding.is_fully_replicated
+    assert np.linalg.norm(stepper.arrays[name] - arrays[name]) == pytest.approx(0.2, rel=1e-4)
+
+
+def test_on_a_tpu_tray_the_axis_is_a_ring_of_neighbours(monkeypatch):
+    chips = [
+        SimpleNamespace(
+            id=i,
+            process_index=0,
+            platform="tpu",
+            device_kind="TPU v5 lite",
+            coords=(i % 2, i // 2, 0),
+            core_on_chip=0,
+        )
+        for i in range(8)
+    ]
+    monkeypatch.setattr(meshes, "Mesh", lambda devices, axes: devices)
+    unchecked = make_mesh.__wrapped__  # these chips are not of the annotated type
+    places = np.array([chip.coords for chip in unchecked(chips)])
+    assert np.abs(places - np.roll(places, 1, axis=0)).sum(axis=1).tolist() == [1] * 8
