@@ -1,12 +1,13 @@
 """Holds `bilm plan`'s model against two real processes on a slow link: python -m benchmarks.link
 
 Each process has one core and a network namespace of its own, and `tc` limits what it sends. As for
-GPUs, the model is given one measured compute time, and takes the traffic from the compiled program.
-This needs root.
+GPUs, the model takes the traffic from the compiled program, and is given a measured compute time:
+here that of the same job with no limit on its link. This needs root.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from bilm_jax.corpus.store import open_corpus
 from tests.namespaces import Network
 
 HOSTS, PRESET, ROWS = ("first", "second"), "mini", 64
-TIMED_STEPS, ADDRESS = 25, "10.9.0.11:7000"
+TIMED_STEPS, ADDRESS = 20, "10.9.0.11:7000"
 
 
 @contextlib.contextmanager
@@ -73,23 +74,38 @@ def measure(corpus: Path, rates: list[int], scratch: Path) -> Iterator[Row]:
     usual = [one for one in planned.collectives or () if one.in_every_step]
     with Network(scratch, *HOSTS) as network:
         with training(network, corpus, scratch, together=False) as steps:
-            compute_s = step_seconds(steps, warm_up=20)
+            alone_s = step_seconds(steps, warm_up=20)
         with training(network, corpus, scratch, together=True) as steps:
+            step_seconds(steps, warm_up=5)
             for megabits in rates:
-                shaping = "root", "tbf", "rate", f"{megabits}mbit", "burst", "128k", "latency", "1s"
+                # This machine drifts, so the compute time is taken anew before and after each rate.
+                before_s = step_seconds(steps, warm_up=2)
+                shaping = "tbf", "rate", f"{megabits}mbit", "burst", "128k", "latency", "5ms"
                 for host in HOSTS:
-                    network.run(host, "tc", "qdisc", "replace", "dev", "eth0", *shaping)
+                    network.run(host, "tc", "qdisc", "add", "dev", "eth0", "root", *shaping)
+                sent = bytes_sent(network)
+                measured = step_seconds(steps, warm_up=2)
+                sent = (bytes_sent(network) - sent) / (TIMED_STEPS + 2)
+                for host in HOSTS:
+                    network.run(host, "tc", "qdisc", "delete", "dev", "eth0", "root")
+                compute_s = (before_s + step_seconds(steps, warm_up=2)) / 2
                 links = Links.torus(megabits * 1e6 / 8)
                 predicted = compute_s + waiting_seconds(usual, links, chips=2, seconds_per_flop=0)
-                measured = step_seconds(steps, warm_up=5)
                 yield {
                     "mbit_per_s": megabits,
-                    "mb_sent": planned.bytes_sent_per_chip / 1e6,
-                    "compute_s": compute_s,
+                    "planned_mb": planned.bytes_sent_per_chip / 1e6,
+                    "sent_mb": sent / 1e6,
+                    "alone_s": alone_s,
+                    "unlimited_s": compute_s,
                     "predicted_s": predicted,
                     "measured_s": measured,
                     "ratio": predicted / measured,
                 }
+
+
+def bytes_sent(network: Network) -> int:
+    (link,) = json.loads(network.run(HOSTS[0], "ip", "-json", "-stats", "link", "show", "eth0"))
+    return link["stats64"]["tx"]["bytes"]
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Sharded dense weights, and the order of the mesh."""
 
+import inspect
 import sys
 from types import SimpleNamespace
 
@@ -97,19 +98,19 @@ def test_an_optimizer_that_mixes_a_matrixs_entries_sees_it_whole(monkeypatch):
     assert np.linalg.norm(stepper.arrays[name] - arrays[name]) == pytest.approx(0.2, rel=1e-4)
 
 
-def test_on_a_tpu_tray_the_axis_is_a_ring_of_neighbours(monkeypatch):
+def test_on_a_tpu_slice_the_axis_is_a_ring_of_neighbours(monkeypatch):
     chips = [
         SimpleNamespace(
             id=i,
-            process_index=0,
+            process_index=i % 4 // 2 + i // 8 * 2,
             platform="tpu",
             device_kind="TPU v5 lite",
-            coords=(i % 2, i // 2, 0),
+            coords=(i % 4, i // 4, 0),
             core_on_chip=0,
         )
-        for i in range(8)
+        for i in range(16)
     ]
     monkeypatch.setattr(meshes, "Mesh", lambda devices, axes: devices)
-    unchecked = make_mesh.__wrapped__  # these chips are not of the annotated type
+    unchecked = inspect.unwrap(make_mesh)  # these chips are not of the annotated type
     places = np.array([chip.coords for chip in unchecked(chips)])
-    assert np.abs(places - np.roll(places, 1, axis=0)).sum(axis=1).tolist() == [1] * 8
+    assert np.abs(places - np.roll(places, 1, axis=0)).sum(axis=1).tolist() == [1] * 16
