@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 
 SHARDS, TIMED_TOKENS = 100, 20_000_000
@@ -69,8 +69,9 @@ def measure_batches(path: Path, preset: str, devices: int) -> dict[str, float]:
         time.perf_counter(),
     )
     corpus, tokens = open_corpus(path), config.train.tokens_per_step
-    batches = Batches(corpus, rows := RowReader(corpus.train, config.train, 0), config, mesh)
-    first = rows.steps_per_epoch * 8 // 10 + 8 * rows.steps_per_epoch  # far into the ninth epoch
+    batches = Batches(data := Mixture.of(corpus, config), config, mesh)
+    epoch = data.course.steps_per_epoch
+    first = 8 * epoch + epoch * 8 // 10  # far into the ninth epoch
     batches.at(first)
     result = {"open_and_seek_s": time.perf_counter() - began}
 
@@ -80,9 +81,9 @@ def measure_batches(path: Path, preset: str, devices: int) -> dict[str, float]:
 
     count = TIMED_TOKENS // tokens
     result["slowest_batch_during_a_shuffle_s"] = times(first, 2 * count, 2).max()
-    rows.read(9 * rows.steps_per_epoch, [0])  # waits for that shuffle
+    data.read(9 * epoch, [0])  # waits for that shuffle
     for threads in (1, 2):
-        seconds = times(9 * rows.steps_per_epoch + threads * count, count, threads).mean()
+        seconds = times(9 * epoch + threads * count, count, threads).mean()
         result[f"tokens_per_s_on_{threads}_threads"] = tokens / seconds
     return result
 

@@ -1,4 +1,4 @@
-# `adapt` with the fast recipe, at rates for a model of `mini`'s size. docs/training.md compares them.
+# `adapt` with the fast recipe, at rates for a model of `mini`'s size. docs/steering.md compares them.
 base: mini-fast
 inherit_model: true
 optimizer: {learning_rate: 0.003, table_learning_rate: 0.05}

@@ -1,4 +1,4 @@
-# `elmo` with the fast recipe, for one host. Its rates and length are extrapolated from small runs:
+# `elmo` with the fast recipe, for one GPU. Its rates and length are extrapolated from small runs:
 # see docs/recipes.md.
 base: elmo
 softmax: {initial_bias: unigram}

@@ -20,6 +20,13 @@ from tests.file_server import FileServer
 os.environ.update(
     JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
 )
+# The trackers must not call home.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
+)
 # The models are tiny, so nearly all the time would go into compiling. The cache outlives the run.
 _QUICK_COMPILES = [
     "--xla_backend_optimization_level=0",

@@ -1,6 +1,6 @@
 """What released versions stored must open, and give the same results, in every later one.
 
-Never regenerate `fixtures/format-1`. A new format version gets a folder of its own.
+Never regenerate `fixtures/format-N`. A new format version gets a folder of its own.
 """
 
 import json
@@ -53,3 +53,14 @@ def test_the_task_model_predicts_the_same(bilm, tmp_path):
     result = bilm("predict", FOLDER / "task", tmp_path / "text", "--json").json
     expected = json.loads((FOLDER / "task-probabilities.json").read_text())
     assert result["probabilities"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_mixed_branch_of_format_2_resumes_as_it_would_have(bilm, tmp_path):
+    """Its batch size, decay and place in the data differ from its parent's. The corpus that it
+    mixes in has moved."""
+    folder = tiny.FIXTURES / "format-2"
+    command = tiny.train_arguments(FOLDER / "corpus", run := tmp_path / "run")
+    shutil.copytree(folder / "run", run)
+    assert "Resuming from step 15" in bilm(*command, f"--mix={folder / 'reversed'}=0.3").err
+    expected = json.loads((folder / "losses.json").read_text())
+    assert list(tiny.metrics(run).values()) == pytest.approx(expected, abs=1e-4)

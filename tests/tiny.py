@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -29,6 +30,21 @@ def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):
 def train_arguments(corpus, run, *settings, config=CONFIG):
     sets = [part for setting in settings for part in ("--set", setting)]
     return ["train", str(config), "--data", str(corpus), "--out", str(run), *sets]
+
+
+def snapshot(run):
+    """Every file but the heartbeat, with the time at which it last changed."""
+    files = (p for p in run.rglob("*") if p.is_file() and p.name != "status.json")
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+
+
+def stored(run):
+    return json.loads((Path(run) / "run.json").read_text())
+
+
+def printed_command(log):
+    """The arguments of the last `bilm` command that a log advises."""
+    return shlex.split([line for line in log.splitlines() if line.startswith("bilm ")][-1])[1:]
 
 
 def spawn(

@@ -15,7 +15,7 @@ import optax
 
 from benchmarks import kernels
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.ops.compute import compute_for
 from bilm_jax.parallel.mesh import from_local, make_mesh
@@ -35,9 +35,9 @@ with devices.xla_flags("bfloat16"):
     jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags by its first compilation
 config, corpus = load_config(sys.argv[1], sys.argv[3:]), open_corpus(sys.argv[2])
 device, mesh = jax.devices()[0], make_mesh(jax.devices()[:1])
-config = settle(config, RowReader(corpus.train, config.train, 0).steps_per_epoch)
+config = settle(config, (data := Mixture.of(corpus, config)).course.total_steps)
 layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
-source = Batches(corpus, RowReader(corpus.train, config.train, 0), config, mesh)
+source = Batches(data, config, mesh)
 flags, default = from_local(mesh, np.array([Flags()], np.int32)), compute_for(device, "bfloat16")
 batches = [(source.at(step), source.spellings, flags) for step in range(_TIMED)]
 FORMS = {

@@ -1,8 +1,10 @@
 """`bilm report`: runs' loss and held-out perplexity, against tokens and against time."""
 
 import io
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -13,9 +15,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bilm_jax.analysis import pages
+from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
-from bilm_jax.runs.run import Run
+from bilm_jax.runs.run import Run, RunRecord
 
 _MOST_POINTS, _OUTLIER = 400, 20
 _STYLE: Any = {
@@ -38,6 +42,13 @@ class History(NamedTuple):
     step: int
     loss: Curve
     perplexity: Curve
+    record: RunRecord | None = None
+    mixed: Mapping[str, Curve] = MappingProxyType({})
+    """Held-out perplexity on the corpora that were mixed in, by name."""
+
+    @property
+    def lineage(self) -> str:
+        return describe_lineage(self.record.lineage) if self.record else ""
 
     @property
     def best(self) -> float:
@@ -61,7 +72,21 @@ def write_histories(histories: Sequence[History], path: epath.Path) -> None:
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         _draw(histories).savefig(picture, format="svg", metadata=metadata)
     svg = "<svg" + picture.getvalue().decode().partition("<svg")[2]
-    pages.write(path, pages.render("report.html", title="Training", picture=svg, runs=histories))
+    content = {"picture": svg, "runs": histories, "differences": _differences(histories)}
+    pages.write(path, pages.render("report.html", title="Training", **content))
+
+
+def _differences(histories: Sequence[History]) -> dict[str, list[object]]:
+    """Returns each run's value for the settings and the data in which the runs differ."""
+
+    def settings(record: RunRecord) -> Settings:
+        shares = (share for share in record.course.shares if share.weight)
+        data = ", ".join(f"{x.name} ({x.fingerprint[:6]}) {x.weight:g}" for x in shares)
+        return {"data": data} | settings_of(record.config)
+
+    runs = [settings(history.record) if history.record else {} for history in histories]
+    rows = {key: [run.get(key) for run in runs] for key in runs[0]}
+    return {key: values for key, values in rows.items() if values.count(values[0]) < len(values)}
 
 
 def read_history(path: PathLike, name: str) -> History:
@@ -75,12 +100,21 @@ def read_history(path: PathLike, name: str) -> History:
         return np.array([row[key] for row in rows], float)
 
     loss = Curve(*(column(steps, key) for key in ("tokens", "elapsed_s", "loss")))
-    evaluations = [record for record in records if "heldout_perplexity" in record]
-    tokens = column(evaluations, "step") * loss.tokens[-1] / steps[-1]["step"]
-    seconds = np.interp(tokens, [0, *loss.tokens], [0, *loss.seconds])
-    perplexity = Curve(tokens, seconds, column(evaluations, "heldout_perplexity"))
+    stored = run.read()
+
+    def evaluated(key: str) -> Curve:
+        rows = [record for record in records if key in record]
+        tokens = np.array([stored.course.tokens(row["step"]) for row in rows], float)
+        start = [] if stored.parent else [0]  # a branch's clock goes on from its parent's
+        seconds = np.interp(tokens, [*start, *loss.tokens], [*start, *loss.seconds])
+        return Curve(tokens, seconds, column(rows, key))
+
+    names = (x.corpus["name"] for x in stored.mix)
+    mixed = {name: evaluated(f"heldout_perplexity/{name}") for name in names}
     printable = name.encode(errors="replace").decode()
-    return History(printable, steps[-1]["step"], loss, perplexity)
+    return History(
+        printable, steps[-1]["step"], loss, evaluated("heldout_perplexity"), stored, mixed
+    )
 
 
 def _draw(histories: Sequence[History]) -> Figure:
@@ -90,22 +124,29 @@ def _draw(histories: Sequence[History]) -> Figure:
     unit, size = ("Hours", 3600) if longest > 3 * 3600 else ("Minutes", 60)
     lines = []
     for i, history in enumerate(histories):
-        style = {"color": f"C{i % 10}", "linestyle": ("-", "--", ":")[i // 10 % 3]}
+        style: dict[str, Any] = {"color": f"C{i % 10}", "linestyle": ("-", "--", ":")[i // 10 % 3]}
         for axes, curve, marker in (
             (losses, _thinned(history.loss), "." * (len(history.loss.values) < 20)),
             (perplexities, history.perplexity, "o"),
         ):
             (line,) = axes[0].plot(curve.tokens, curve.values, marker=marker, **style)
             axes[1].plot(curve.seconds / size, curve.values, marker=marker, **style)
-        lines.append(line)
+        lines.append((line, history.name))
+        for (name, curve), marker in zip(history.mixed.items(), itertools.cycle("s^vD")):
+            hollow = {"marker": marker, "markerfacecolor": "white", "linewidth": 0.7} | style
+            (line,) = perplexities[0].plot(curve.tokens, curve.values, **hollow)
+            perplexities[1].plot(curve.seconds / size, curve.values, **hollow)
+            lines.append((line, f"{history.name}, on {name}"))
     losses[0].set_ylabel("Sampled loss, in nats")
     perplexities[0].set(xlabel="Tokens", ylabel="Held-out perplexity", xlim=0)
     perplexities[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     perplexities[1].set(xlabel=unit, xlim=0)
-    _scale_perplexity(perplexities[0], np.concatenate([h.perplexity.values for h in histories]))
-    legend = figure.legend(lines, ["run"] * len(lines), loc="outside upper center", ncols=4)
-    for text, history in zip(legend.get_texts(), histories, strict=True):
-        text.set_text(history.name)  # as a label, a name that starts with _ would be left out
+    curves = [curve for h in histories for curve in (h.perplexity, *h.mixed.values())]
+    _scale_perplexity(perplexities[0], np.concatenate([curve.values for curve in curves]))
+    handles, names = zip(*lines, strict=True)
+    legend = figure.legend(handles, ["run"] * len(lines), loc="outside upper center", ncols=4)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)  # as a label, a name that starts with _ would be left out
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import bilm_jax
@@ -87,9 +87,12 @@ def load_model(arguments: argparse.Namespace) -> "Model":
     return bilm_jax.load(arguments.model, arguments.step)
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument(
-        "config", metavar="CONFIG", help="a preset's name, a YAML file or a bilm-tf options.json"
+        "config",
+        nargs="?" if optional else None,
+        metavar="CONFIG",
+        help="a preset's name, a YAML file or a bilm-tf options.json",
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"
@@ -105,7 +108,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def show(arguments: argparse.Namespace, result: Mapping[str, object], text: str) -> None:
+def show(arguments: argparse.Namespace, result: object, text: str) -> None:
     """JSON has no infinity, so a figure that is not finite becomes null."""
     plain = json.loads(json.dumps(result), parse_constant=lambda name: None)
     print(json.dumps(plain) if arguments.json else text)

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
 from bilm_jax.cli import arguments as shared
-from bilm_jax.cli.train import add_train_arguments
+from bilm_jax.cli.train import add_train_arguments, train_options
 from bilm_jax.errors import BilmError, Exit
 
 if TYPE_CHECKING:
@@ -74,8 +74,8 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "stop", _stop, "stop a TPU job, and delete its slice")
     parser.add_argument("folder", metavar="RUN")
 
-    parser = shared.add_command(commands, "status", _status, "show how a run is doing")
-    parser.add_argument("folder", metavar="RUN")
+    parser = shared.add_command(commands, "status", _status, "show how runs are doing")
+    parser.add_argument("folders", nargs="+", metavar="RUN")
     shared.add_json(parser)
 
     parser = shared.add_command(commands, "plan", _plan, "size a run up for some hardware")
@@ -116,15 +116,9 @@ def _launch(arguments: argparse.Namespace) -> int:
     def build(kind: Any) -> Any:
         return kind(**{f.name: options[f.name] for f in fields(kind) if f.name in options})
 
-    options["train"] = TrainCommand(
-        given.config,
-        given.data,
-        given.out,
-        given.set,
-        given.init_from,
-        verb,
-        arguments.skip_path_checks,
-    )
+    wanted = train_options(given)
+    wanted |= {"verb": verb, "skip_path_checks": arguments.skip_path_checks}
+    options["train"] = TrainCommand(assignments=wanted.pop("overrides"), **wanted)
     if arguments.place == "tpu":
         options["slice"] = build(slices.Slice)
     kinds = {
@@ -156,9 +150,18 @@ def _stop(arguments: argparse.Namespace) -> int:
 def _status(arguments: argparse.Namespace) -> None:
     from bilm_jax.runs.status import run_status
 
-    status = run_status(arguments.folder)._asdict()
+    statuses = [run_status(folder)._asdict() for folder in arguments.folders]
+    if len(statuses) == 1:
+        return shared.show(arguments, statuses[0], _describe_status(statuses[0]))
+    named = [{"run": name} | x for name, x in zip(arguments.folders, statuses, strict=True)]
+    shared.show(arguments, named, "\n\n".join(map(_describe_status, named)))
+
+
+def _describe_status(status: dict[str, Any]) -> str:
     lines = {
+        "run": "Run: {run}",
         "state": "State: {state}",
+        "lineage": "It {lineage}",
         "steps": "Step: {step:,} of {steps:,}",
         "tokens_per_s": "Speed: {tokens_per_s:,.0f} tokens/s",
         "loss": "Loss: {loss:.3f}",
@@ -166,8 +169,7 @@ def _status(arguments: argparse.Namespace) -> None:
         "last_checkpoint": "Last checkpoint: step {last_checkpoint:,}",
         "host": "Last heartbeat: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
     }
-    known = [line.format(**status) for key, line in lines.items() if status[key] is not None]
-    shared.show(arguments, status, "\n".join(known))
+    return "\n".join(x.format(**status) for key, x in lines.items() if status.get(key) is not None)
 
 
 def _plan(arguments: argparse.Namespace) -> None:

@@ -16,6 +16,7 @@ def add_commands(commands: "shared.Commands") -> None:
     add("--heldout", action="extend", nargs="+", default=[], metavar="TEXT",
         help="text to measure perplexity on (default: up to 1%% is set aside)")  # fmt: skip
     add("--vocab", metavar="FILE", help="use these words, with or without counts")
+    add("--extend-vocab", metavar="MODEL", help="keep this model's words, and add the text's")
     add("--max-vocab", type=shared.positive, metavar="N", help="with markers (default: 800000)")
     add("--min-count", type=shared.positive, metavar="N", help="leave out rarer words")
     add("--tokenizer", choices=["whitespace", "words", "sentencepiece"], default="whitespace")
@@ -28,13 +29,18 @@ def add_commands(commands: "shared.Commands") -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    names = "heldout", "vocab", "max_vocab", "min_count", "tokenizer", "sentencepiece_model"
-    options = shared.options(arguments, *names, "split_sentences", "nfc", "encoding", "text_field")
+    words = "vocab", "extend_vocab", "max_vocab", "min_count"
+    splitting = "tokenizer", "sentencepiece_model", "split_sentences", "nfc"
+    options = shared.options(arguments, "heldout", *words, *splitting, "encoding", "text_field")
     report = asdict(bilm_jax.prepare(arguments.text, arguments.out, **options))
     shared.show(arguments, report, describe(report))
 
 
 def describe(report: Mapping[str, float]) -> str:
+    extension = (
+        "\nThe model's vocabulary: {kept_words:,} words kept, {added_words:,} added, "
+        "{dropped_words:,} dropped"
+    )
     return (
         "Training:   {sentences:,} sentences, {words:,} words, {types:,} types; "
         "{blank_lines:,} blank lines skipped\n"
@@ -42,4 +48,5 @@ def describe(report: Mapping[str, float]) -> str:
         "{cut_words:,} cut at 48 bytes\n"
         "Held out:   {heldout_sentences:,} sentences, {heldout_oov_rate:.2%} unknown; "
         "{heldout_in_training:,} also occur in training"
+        + (extension if report.get("kept_words") else "")
     ).format(**report)

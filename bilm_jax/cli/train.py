@@ -2,10 +2,11 @@
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 import bilm_jax
 from bilm_jax.cli import arguments as shared
-from bilm_jax.errors import Exit
+from bilm_jax.errors import BilmError, Exit
 
 EXIT_CODES = {
     "finished": Exit.DONE,
@@ -23,30 +24,47 @@ def add_commands(commands: "shared.Commands") -> None:
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_config(parser)
-    parser.add_argument("--data", required=True, metavar="CORPUS", help="made by `bilm prepare`")
-    parser.add_argument("--out", required=True, metavar="RUN", help="a folder, local or on gs://")
-    parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights")
+    shared.add_config(parser, optional=True)
+    add = parser.add_argument
+    add("--data", required=True, metavar="CORPUS", help="made by `bilm prepare`")
+    add("--out", required=True, metavar="RUN", help="a folder, local or on gs://")
+    add("--mix", action="append", type=_weighted, default=[], metavar="CORPUS=WEIGHT",
+        help="take this fraction of the tokens from another corpus")  # fmt: skip
+    add("--init-from", metavar="MODEL", help="start from this model's weights")
+    add("--branch-from", metavar="RUN", help="start from this run's whole state and settings")
+    add("--step", metavar="N|best", help="the checkpoint to branch from (default: the latest)")
+
+
+def train_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the keyword arguments of `train`."""
+    if len(mix := dict(arguments.mix)) < len(arguments.mix):
+        raise BilmError("--mix names a corpus twice.")
+    names = "config", "data", "out", "init_from", "branch_from", "step"
+    return {name: getattr(arguments, name) for name in names} | {
+        "overrides": arguments.set,
+        "mix": mix,
+    }
+
+
+def _weighted(text: str) -> tuple[str, float]:
+    path, _, weight = text.rpartition("=")
+    try:
+        if path:
+            return path, float(weight)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a corpus and a weight, such as news=0.25")
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    result = bilm_jax.train(
-        arguments.config,
-        arguments.data,
-        arguments.out,
-        overrides=arguments.set,
-        init_from=arguments.init_from,
-        take_over_process=True,
-    )
-    return EXIT_CODES[result.state]
+    return EXIT_CODES[bilm_jax.train(**train_options(arguments), take_over_process=True).state]
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
+    from bilm_jax.training.settings import TrainArguments
     from bilm_jax.training.train import doctor
 
-    found = doctor(
-        arguments.config, arguments.data, arguments.out, arguments.set, arguments.init_from
-    )
+    found = doctor(TrainArguments(**train_options(arguments)))
     from bilm_jax.runtime.processes import is_leader
 
     lines = [

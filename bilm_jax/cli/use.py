@@ -65,6 +65,8 @@ def _eval(arguments: argparse.Namespace) -> None:
             f"Held-out shard 00000, the standard test set:\n{text}\n"
             f"All 50 held-out shards:\n{_describe(result.all_heldout_shards)}"
         )
+    for name, own in (result.by_text or {}).items():
+        text += f"\n{name}: perplexity {own.perplexity:.3f}, {own.oov_rate:.2%} of words unknown"
     shared.show(arguments, asdict(result), text)
 
 

@@ -11,11 +11,13 @@ from bilm_jax.errors import BilmError
 
 Settings = dict[str, Any]
 
-_LENGTHS = ("train.steps", "train.epochs")
+LENGTHS = ("train.steps", "train.epochs")
 _FREE_ON_RESUME = (
-    *_LENGTHS,
+    *LENGTHS,
     "train.target_perplexity",
     "train.max_minutes",
+    "train.patience",
+    "train.max_spike_steps",
     "train.max_skipped_steps",
     "log.",
     "eval.",
@@ -43,8 +45,8 @@ def override(base: Config, settings: Settings, origin: str) -> Config:
     flat = settings_of(base)
     for key in settings.keys() - flat.keys():
         raise BilmError(f"{origin}: unknown key '{key}'. Did you mean '{_nearest(key, flat)}'?")
-    if any(settings.get(key) is not None for key in _LENGTHS):
-        flat |= dict.fromkeys(_LENGTHS)
+    if any(settings.get(key) is not None for key in LENGTHS):
+        flat |= dict.fromkeys(LENGTHS)
     tree: dict[str, Any] = {}
     for key, value in (flat | settings).items():
         *sections, name = key.split(".")
@@ -56,6 +58,12 @@ def override(base: Config, settings: Settings, origin: str) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         raise BilmError(f"{origin}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def changes(before: Config, after: Config) -> Settings:
+    """The settings of `after` that differ from `before`."""
+    old = settings_of(before)
+    return {key: value for key, value in settings_of(after).items() if value != old[key]}
 
 
 def frozen_differences(stored: Config, wanted: Config, owner: str) -> list[str]:

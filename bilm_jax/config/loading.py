@@ -32,15 +32,26 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     8
     """
     config = source if isinstance(source, Config) else _read(os.fspath(source))
+    origin = "overrides" if isinstance(overrides, Mapping) else "--set"
+    return override(config, parse_overrides(overrides), origin)
+
+
+def parse_overrides(overrides: Overrides) -> Settings:
     if isinstance(overrides, Mapping):
-        return override(config, flatten(overrides), "overrides")
+        return flatten(overrides)
     settings: Settings = {}
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = assignment.partition("=")
         if not equals or not value.strip():
             raise BilmError(f"--set {assignment}: write KEY=VALUE, as in train.steps=1000.")
         settings |= flatten({key.strip(): _parse(value, f"--set {assignment}")})
-    return override(config, settings, "--set")
+    return settings
+
+
+def source_name(source: ConfigSource | None) -> str:
+    if source is None or isinstance(source, Config):
+        return "Python"
+    return "the inline config" if _is_inline(name := os.fspath(source)) else name
 
 
 def read_mapping(path: PathLike) -> dict[str, Any]:
@@ -51,7 +62,16 @@ def read_mapping(path: PathLike) -> dict[str, Any]:
     return content
 
 
+def _is_inline(source: str) -> bool:
+    """A launcher spells a config file out as JSON, for hosts that do not have it."""
+    return source.startswith('{"') and source.endswith("}")
+
+
 def _read(source: str) -> Config:
+    if _is_inline(source):
+        content = _parse(source, "The inline config")
+        assert isinstance(content, dict)
+        return override(Config(), flatten(content), "the inline config")
     presets = preset_names()
     path = bundled("configs") / f"{source}.yaml" if source in presets else locate(source)
     if not path.exists() or path.is_dir():

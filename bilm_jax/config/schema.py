@@ -106,17 +106,22 @@ class OptimizerConfig(Section):
     warmup_steps: Natural = 0
     """Steps over which both learning rates rise linearly."""
     decay_to: Fraction = 1.0
-    """The fraction of both learning rates at which a linear decay ends. Averaging the weights added
-    nothing to this decay, and weight decay did harm."""
+    """The fraction of both learning rates at which their decay ends; 1 for no decay. Averaging the
+    weights added nothing to a linear decay, and weight decay did harm."""
+    decay_shape: Literal["linear", "cosine"] = "linear"
+    """The curve of that decay: `linear` or `cosine`."""
+    decay_start: Natural = 0
+    """The step until which the rates stay at their peak. A branch that adds a decay sets this."""
     decay_steps: Count | None = None
-    """The length of that decay. `null` means the length that the run has when it is made."""
+    """The length of the decay. `null` means up to the end that the run has when it is made."""
 
 
 class TrainConfig(Section):
     steps: Count | None = None
     """The run's length in steps. Setting it or `train.epochs` replaces the other."""
     epochs: Positive | None = None
-    """The run's length in epochs; with neither, 10. Unlike bilm-tf's, an epoch counts `</S>`."""
+    """The run's length in epochs of the `--data` corpus; with neither, 10. Unlike bilm-tf's, an
+    epoch counts `</S>`."""
     global_batch: Count = 384
     """Batch rows, over all devices."""
     unroll: Count = 20
@@ -134,6 +139,13 @@ class TrainConfig(Section):
     """Stop at the first evaluation that reaches this perplexity."""
     max_minutes: Positive | None = None
     """Stop when the run's `elapsed_s` reaches this many minutes."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a new best held-out perplexity."""
+    max_spike_steps: Count | None = 100
+    """The run has diverged when its loss stays far above its lowest for this many steps; `null`
+    lets it go on."""
+    data_offset: Natural = 0
+    """Each step reads the text of this many steps later. A branch sets it to skip some data."""
     max_skipped_steps: Count = 10
     """The run has diverged when this many steps in a row are not finite."""
     softmax_only_steps: Natural | None = None
@@ -144,8 +156,12 @@ class TrainConfig(Section):
     def tokens_per_step(self) -> int:
         return self.global_batch * self.unroll
 
+    @property
+    def total_epochs(self) -> float:
+        return self.epochs or 10
+
     def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or max(1, round((self.epochs or 10) * steps_per_epoch))
+        return self.steps or max(1, round(self.total_epochs * steps_per_epoch))
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -159,6 +175,10 @@ class LogConfig(Section):
     """Steps between lines of `metrics.jsonl`."""
     tensorboard: bool = True
     """Also write the metrics as TensorBoard events."""
+    wandb: str | None = None
+    """Also send them to this Weights & Biases project. It needs the `wandb` extra."""
+    mlflow: str | None = None
+    """Also send them to this MLflow experiment. It needs the `mlflow` extra."""
     profile_steps: tuple[Count, Count] | None = None
     """`[first, last]`: trace these steps of process 0 into `RUN/profile/`."""
 
@@ -182,7 +202,9 @@ class CheckpointConfig(Section):
     every_minutes: Positive | None = 30.0
     """Minutes between checkpoints; `null` means not by time."""
     keep: Count = 3
-    """How many of the latest checkpoints stay, besides the best."""
+    """How many of the latest checkpoints stay, besides the best and the last good one."""
+    keep_every: Count | None = None
+    """Also save at each multiple of this step, and never delete those checkpoints."""
 
 
 class ClusterConfig(Section):
@@ -216,6 +238,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _target_is_measured(self) -> Self:
-        if self.train.target_perplexity and not self.eval.every_steps:
-            raise ValueError("train.target_perplexity needs eval.every_steps above 0")
+        for key in ("target_perplexity", "patience"):
+            if getattr(self.train, key) and not self.eval.every_steps:
+                raise ValueError(f"train.{key} needs eval.every_steps above 0")
         return self

@@ -49,6 +49,8 @@ class VocabularyRule:
     given: ranking.WordList | None = None
     max_size: int | None = None
     min_count: int | None = None
+    extend: bool = False
+    """Whether the text's words are added to those given."""
 
 
 class _Spool:
@@ -130,7 +132,16 @@ def build_corpus(
         all_counts = np.pad(train.counts, (0, len(types) - len(train.counts)))
         counts = all_counts - (0 if heldout else np.bincount(held_tokens, minlength=len(types)))
         ranked = ranking.by_frequency(types, counts)
-        if rule.given and given is not None:
+        extension = {}
+        if rule.extend and given is not None:
+            vocabulary = ranking.extend(given, ranked, counts, rule.min_count or 1, rule.max_size)
+            kept = min(len(given), len(vocabulary))
+            extension = {
+                "kept_words": kept,
+                "added_words": len(vocabulary) - kept,
+                "dropped_words": len(given) - kept,
+            }
+        elif rule.given and given is not None:
             mended = ranking.mend_order(rule.given, given, all_counts)
             vocabulary = ranking.trim(mended, counts, rule.min_count or 0, rule.max_size)
         else:
@@ -166,6 +177,7 @@ def build_corpus(
             heldout_words=len(held_tokens),
             heldout_oov_rate=float(held_unknown.mean()) if held else 0.0,
             heldout_in_training=overlap.count,
+            **extension,
         )
         seal(folder, tokenizer, report)
     return report

@@ -9,7 +9,7 @@ from typing import get_args
 
 from bilm_jax.corpus import pieces
 from bilm_jax.corpus.building import VocabularyRule, build_corpus
-from bilm_jax.corpus.ranking import WordList
+from bilm_jax.corpus.ranking import WordList, read_model_words
 from bilm_jax.corpus.store import CorpusReport
 from bilm_jax.errors import BilmError, require_choice, require_positive
 from bilm_jax.io.folders import refuse_existing
@@ -30,6 +30,7 @@ def prepare(
     heldout: Texts = (),
     tokenizer: Kind = "whitespace",
     vocab: PathLike | None = None,
+    extend_vocab: PathLike | None = None,
     max_vocab: int | None = None,
     min_count: int | None = None,
     sentencepiece_model: PathLike | None = None,
@@ -57,9 +58,17 @@ def prepare(
         raise BilmError("--sentencepiece-model does not go with --tokenizer words.")
     if max_vocab is not None and max_vocab <= len(MARKERS):
         raise BilmError(f"--max-vocab must be above {len(MARKERS)}, since it counts the markers.")
+    if extend_vocab and (vocab or sentencepiece_model or tokenizer == "sentencepiece"):
+        raise BilmError("--extend-vocab goes neither with --vocab nor with SentencePiece.")
 
     given = WordList.read(os.fspath(vocab), encoding) if vocab else None
-    rule = VocabularyRule(given, max_vocab, min_count)
+    if given and max_vocab and max_vocab > len(given.words):
+        log.warning(
+            f"--max-vocab is {max_vocab:,}, but --vocab allows only its own {len(given.words):,} "
+            "words. To add this text's words to a model's, use --extend-vocab."
+        )
+    given = read_model_words(os.fspath(extend_vocab)) if extend_vocab else given
+    rule = VocabularyRule(given, max_vocab, min_count, extend=bool(extend_vocab))
     held, sources = find_sources(heldout, reading), find_sources(text, reading, "train")
     kind = "sentencepiece" if sentencepiece_model else tokenizer
     split = kind == "words" if split_sentences is None else split_sentences
@@ -84,6 +93,11 @@ def prepare(
             words = [*MARKERS, *(x for x in pieces.list_pieces(splitter) if x not in MARKERS)]
             rule = replace(rule, given=WordList("the SentencePiece model", words, by_user=False))
         report = build_corpus(sources, held, out, splitter, rule)
+    if report.dropped_words:
+        log.warning(
+            f"--max-vocab leaves out {report.dropped_words:,} of the model's words, and has no "
+            "room for new ones."
+        )
     if expected_size not in (None, report.vocabulary):
         log.warning(
             f"The vocabulary has {report.vocabulary:,} words, not the benchmark's "

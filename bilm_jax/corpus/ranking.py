@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import locate
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.vocabulary import VOCABULARY_FILE, read_word_list
+from bilm_jax.text.tokenizers import MODEL_FILE
+from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary, read_word_list
 
 DEFAULT_MAX_VOCABULARY = 800_000
 _MODEL_FILES = ("run.json", "model.json", "checkpoint")
@@ -40,6 +41,29 @@ class WordList:
         if missing := [marker for marker in MARKERS if marker not in words]:
             log.warning(f"{name} lacks the markers {' '.join(missing)}; they were added.")
         return cls(name, missing + words, of_model and not missing)
+
+
+def read_model_words(model: str) -> WordList:
+    folder = locate(model)
+    if not (folder / VOCABULARY_FILE).exists():
+        raise BilmError(
+            f"--extend-vocab {model}: it has no {VOCABULARY_FILE}. Name a run, a corpus, or an "
+            "export that has its softmax."
+        )
+    if (folder / MODEL_FILE).exists():
+        raise BilmError(
+            f"{model} reads SentencePiece pieces, which cover any text and cannot be extended. "
+            f"Use --sentencepiece-model {folder / MODEL_FILE} --vocab {model}."
+        )
+    return WordList(model, Vocabulary.load(folder).words, belongs_to_model=True)
+
+
+def extend(
+    base: np.ndarray, ranked: np.ndarray, counts: np.ndarray, min_count: int, max_size: int | None
+) -> np.ndarray:
+    """Returns the words of `base` in their order, and then the text's other words by rank."""
+    new = ranked[~np.isin(ranked, base) & (counts[ranked] >= min_count)]
+    return np.concatenate([base, new])[: max_size or max(len(base), DEFAULT_MAX_VOCABULARY)]
 
 
 def by_frequency(types: pa.Array, counts: np.ndarray) -> np.ndarray:

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from bilm_jax.config.schema import TrainConfig
 from bilm_jax.corpus.seeds import Purpose, generator, permutation
-from bilm_jax.corpus.sentences import Sentences, Stream
-from bilm_jax.errors import BilmError
+from bilm_jax.corpus.sentences import Sentences, Stream, running_total
 
 Ids = Int[np.ndarray, "direction time rows"]
 
@@ -18,41 +17,44 @@ _SLACK = 16  # steps
 
 
 class RowReader:
-    """Each epoch and direction shuffles the sentences and cuts their stream into equal,
-    contiguous rows. What is left over, less than one batch, sits that epoch out.
+    """Each epoch and direction shuffles the sentences and cuts their stream into contiguous rows.
+    What is left over, less than one batch, sits that epoch out.
 
     Without shuffling, the forward model reads the text as it stands, and the backward model reads
     it from its end."""
 
-    def __init__(self, sentences: Sentences, train: TrainConfig, seed: int) -> None:
+    def __init__(
+        self,
+        sentences: Sentences,
+        train: TrainConfig,
+        seed: int,
+        turns: np.ndarray | None = None,
+        epochs_read: float = 0.0,
+    ) -> None:
+        """Rows get text in proportion to `turns`, which by default are equal."""
         self._sentences, self._unroll, self._seed = sentences, train.unroll, seed
         self._shuffles = train.shuffle
-        self.steps_per_epoch = sentences.targets // train.tokens_per_step
-        if not self.steps_per_epoch:
-            raise BilmError(
-                f"The corpus has {sentences.targets:,} tokens, fewer than one batch of "
-                f"{train.global_batch} x {train.unroll}. Add text, or lower train.global_batch "
-                "or train.unroll."
-            )
+        turns = np.ones(train.global_batch, np.int64) if turns is None else turns
+        lengths = sentences.targets // train.unroll * turns // turns.sum()
+        self._firsts, self._lengths = running_total(lengths)[:-1], np.maximum(lengths, 1)
+        self._read_before = np.round(epochs_read * self._lengths).astype(np.int64)
+        self._used, self.steps_per_epoch = turns > 0, int(lengths.max())
         self._shuffler = ThreadPoolExecutor(2, "shuffle")
         self._lock = threading.Lock()
         self._epochs: dict[int, list[Future[Stream]]] = {}
 
-    def read(self, step: int, rows: ArrayLike) -> tuple[Ids, Ids]:
-        """The input and target word types of a step, counted from 0."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        # The next epoch is shuffled in the background, once this one is half over. The last
-        # one stays for a while, for threads that read steps out of order.
-        wanted = [epoch, epoch + 1] if 2 * (within + 1) > self.steps_per_epoch else [epoch]
-        with self._lock:
-            kept = {e: s for e, s in self._epochs.items() if e == epoch - 1 and within < _SLACK}
-            self._epochs = kept | {
-                e: self._epochs.get(e) or self._start_shuffles(e) for e in wanted
-            }
-            streams = self._epochs[epoch]
-        starts = (np.array(rows, np.int64) * self.steps_per_epoch + within) * self._unroll
-        both = [s.result().read_rows(starts, self._unroll, bool(d)) for d, s in enumerate(streams)]
-        inputs, targets = np.stack(both, axis=1).swapaxes(2, 3)
+    def read(self, windows: int | np.ndarray, rows: ArrayLike) -> tuple[Ids, Ids]:
+        """Returns the input and target word types that `rows` read after that many windows. Where
+        all rows read this text at every step, that number is the step, counted from 0."""
+        epochs, within = np.divmod(windows + self._read_before, self._lengths)
+        streams, rows = self._streams(epochs, within), np.asarray(rows, np.int64)
+        starts, epochs = (self._firsts + within)[rows] * self._unroll, epochs[rows]
+        words = np.empty((2, 2, len(rows), self._unroll), np.int32)
+        for epoch in set(epochs.tolist()):
+            own = epochs == epoch
+            for d, stream in enumerate(streams[epoch]):
+                words[:, d, own] = stream.result().read_rows(starts[own], self._unroll, bool(d))
+        inputs, targets = words.swapaxes(2, 3)
         return inputs, targets
 
     def sample(self, rows: int, count: int) -> list[Ids]:
@@ -71,6 +73,18 @@ class RowReader:
 
     def close(self) -> None:
         self._shuffler.shutdown(cancel_futures=True)
+
+    def _streams(self, epochs: np.ndarray, within: np.ndarray) -> dict[int, list[Future[Stream]]]:
+        """The next epoch is shuffled in the background, once a row is half through this one. The
+        last one stays for a while, for threads that read steps out of order."""
+        ending, begun = 2 * (within + 1) > self._lengths, within < _SLACK
+        wanted = {*epochs[self._used].tolist(), *(epochs[self._used & ending] + 1).tolist()}
+        kept = set((epochs[self._used & begun] - 1).tolist())
+        with self._lock:
+            self._epochs = {e: x for e, x in self._epochs.items() if e in kept} | {
+                e: self._epochs.get(e) or self._start_shuffles(e) for e in sorted(wanted)
+            }
+            return self._epochs
 
     def _start_shuffles(self, epoch: int) -> list[Future[Stream]]:
         return [self._shuffler.submit(self._shuffle, epoch, direction) for direction in (0, 1)]

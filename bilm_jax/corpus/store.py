@@ -52,6 +52,12 @@ class CorpusReport:
     """The fraction of those outside the vocabulary."""
     heldout_in_training: int
     """Held-out sentences that also occur in training."""
+    kept_words: int | None = None
+    """With `extend_vocab`, the model's words that are in the vocabulary."""
+    added_words: int | None = None
+    """The words in it that are new."""
+    dropped_words: int | None = None
+    """The model's words for which `max_vocab` left no room."""
 
 
 @dataclass(frozen=True)

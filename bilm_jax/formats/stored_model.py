@@ -1,9 +1,9 @@
 """A trained model as any of the formats holds it: named NumPy arrays and what goes with them."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -23,6 +23,22 @@ class CorpusRecord(TypedDict):
     report: dict[str, int]
 
 
+class Ancestor(TypedDict):
+    name: str
+    step: int | None
+    taken: Literal["whole state", "weights"]
+    """What its child took from it: a branch takes the first, and `--init-from` the second."""
+
+
+def describe_lineage(lineage: Sequence[Ancestor]) -> str:
+    """Says where a run came from, its nearest ancestor first."""
+    verbs = {"whole state": "branched from", "weights": "started from the weights of"}
+    return ", which ".join(
+        f"{verbs[x['taken']]} {x['name']}" + (f" at step {x['step']:,}" if x["step"] else "")
+        for x in reversed(lineage)
+    )
+
+
 class History(TypedDict, total=False):
     """What is known of a model's training."""
 
@@ -30,6 +46,12 @@ class History(TypedDict, total=False):
     corpus: CorpusRecord
     step: int
     heldout_perplexity: float | None
+    lineage: list[Ancestor]
+    """The runs and models that it came from, the oldest first."""
+    mix: dict[str, float]
+    """The weight of each corpus that was mixed in, by name."""
+    epochs_read: dict[str, float]
+    """By each corpus's fingerprint."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from bilm_jax.inference.scoring import Scorer, perplexities, target_ids
 from bilm_jax.text.benchmark import PREFIX, read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sources import Source, Texts, as_list, find_sources, names, read_all
+from bilm_jax.text.sources import Source, Texts, as_list, find_sources, names, read_all, repeatable
 from bilm_jax.text.vocabulary import Vocabulary
 
 _MAX_STREAMS = 4096
@@ -51,6 +51,8 @@ class Evaluation:
     step: int | None
     all_heldout_shards: "Evaluation | None" = None
     """For `benchmark:lm1b`, whose other figures are those of the standard test shard."""
+    by_text: "dict[str, Evaluation] | None" = None
+    """Where several texts were named, each on its own. The other figures are for all together."""
 
 
 def evaluate(
@@ -69,7 +71,15 @@ def evaluate(
     if not (sources := find_sources(text := as_list(text), reading)):
         raise BilmError("There is no text to evaluate. Name at least one source.")
     measure = partial(_measure, model, vocabulary, scorer, state, streams)
-    if len(text) > 1 or not text[0].startswith(PREFIX):
+    if len(text) > 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            again = {x.name: x for x in repeatable(sources, Path(scratch))}
+            parts = {name: find_sources(name, reading) for name in text}
+            each = {
+                name: measure([again.get(x.name, x) for x in own]) for name, own in parts.items()
+            }
+            return replace(measure(list(again.values())), by_text=each)
+    if not text[0].startswith(PREFIX):
         return measure(sources)
     if len(vocabulary) != (recipe := read_recipe())["vocabulary"]:
         log.warning(

@@ -10,7 +10,7 @@ import numpy as np
 
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats import hdf5, native
-from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.formats.stored_model import Arrays, StoredModel, describe_lineage
 from bilm_jax.inference.model import Model, Start
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike, locate
@@ -89,9 +89,13 @@ def model_card(model: StoredModel, kind: str) -> str:
         "Held-out perplexity": "not measured",
     }
     if corpus := history.get("corpus"):
-        name = "".join(c if c.isalnum() or c in "._-" else " " for c in corpus["name"])
         sizes = "{words:,} words, with a vocabulary of {vocabulary:,}".format(**corpus["report"])
-        entries["Corpus"] = f"`{name}`: {sizes}"
+        entries["Corpus"] = f"{_quoted(corpus['name'])}: {sizes}"
+    if mix := history.get("mix"):
+        entries["Mixed in"] = ", ".join(f"{_quoted(name)} at {x:g}" for name, x in mix.items())
+    if lineage := history.get("lineage"):
+        quoted = [ancestor | {"name": _quoted(ancestor["name"])} for ancestor in lineage]
+        entries["Lineage"] = describe_lineage(quoted)
     if perplexity := history.get("heldout_perplexity"):
         entries["Held-out perplexity"] = (
             f"{perplexity:.1f} (full softmax, carried state), comparable only with figures for "
@@ -104,6 +108,10 @@ def model_card(model: StoredModel, kind: str) -> str:
         + "".join(f"- **{name}:** {value}\n" for name, value in entries.items())
         + f"\n## Config\n\n```json\n{{\n{sections}\n}}\n```\n"
     )
+
+
+def _quoted(name: str) -> str:
+    return "`" + "".join(c if c.isalnum() or c in "._-" else " " for c in name) + "`"
 
 
 def _export_onnx(model: StoredModel, folder: Path, state: Start) -> None:

@@ -134,3 +134,9 @@ def _disable_listing_cache() -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def absolute(path: PathLike) -> str:
+    """A name for `path` that holds in any working directory."""
+    location = locate(path)
+    return str(location) if is_remote(location) else os.path.abspath(location)

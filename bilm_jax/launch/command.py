@@ -1,19 +1,18 @@
 """The `train` or `doctor` command that a launcher runs, and what every launcher does with it."""
 
-import json
 import logging
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-from bilm_jax.config.keys import settings_of
 from bilm_jax.config.loading import load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import bundled
 from bilm_jax.runtime.signals import Signals
+from bilm_jax.training.settings import TrainArguments
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
 
@@ -22,23 +21,34 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainCommand:
-    config: str
+    config: str | None
     data: str
     out: str
     assignments: Sequence[str] = ()
     init_from: str | None = None
     verb: Literal["train", "doctor"] = "train"
     skip_path_checks: bool = False
+    branch_from: str | None = None
+    step: str | None = None
+    mix: Mapping[str, float] = field(default_factory=dict)
+
+    def as_given(self) -> TrainArguments:
+        start = self.init_from, self.branch_from, self.step
+        return TrainArguments(self.config, self.data, self.out, self.assignments, *start, self.mix)
 
     def arguments(self, portable: bool = False) -> list[str]:
         """`portable` spells out a config file, for hosts that do not have it."""
-        config, assignments = self.config, list(self.assignments)
-        if portable and config not in preset_names():
-            settings = settings_of(load_config(config, assignments))
-            config, assignments = "elmo", [f"{key}={json.dumps(x)}" for key, x in settings.items()]
-        options = [("data", self.data), ("out", self.out), *(("set", x) for x in assignments)]
-        options += [("init-from", self.init_from)] if self.init_from else []
-        return [self.verb, *(f"--{name}={value}" for name, value in options), "--", config]
+        config = self.config
+        if portable and config and config not in preset_names():
+            config = load_config(config).model_dump_json()
+        options = [
+            *(("data", self.data), ("out", self.out), ("init-from", self.init_from)),
+            *(("branch-from", self.branch_from), ("step", self.step)),
+            *(("set", assignment) for assignment in self.assignments),
+            *(("mix", f"{path}={weight}") for path, weight in self.mix.items()),
+        ]
+        flags = [f"--{name}={value}" for name, value in options if value is not None]
+        return [self.verb, *flags, *(["--", config] if config else [])]
 
 
 def verdict(codes: Iterable[int]) -> int:

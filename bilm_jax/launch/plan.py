@@ -10,7 +10,7 @@ from bilm_jax.config.keys import override
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
-from bilm_jax.errors import is_out_of_memory
+from bilm_jax.errors import BilmError, is_out_of_memory
 from bilm_jax.formats.stored_model import count_parameters
 from bilm_jax.launch import timing
 from bilm_jax.launch.arithmetic import count_collectives, count_memory, updated_weights
@@ -66,7 +66,9 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
     check_devices(config, target.chips)
     tokens, chip = config.train.tokens_per_step, target.chip
     steps_per_epoch = (corpus.train.targets if corpus else BENCHMARK_TOKENS) // tokens
-    config, vocabulary = settle(config, steps_per_epoch), BENCHMARK_WORDS
+    if not steps_per_epoch:
+        raise BilmError("The corpus has fewer tokens than one batch. Lower train.global_batch.")
+    config, vocabulary = settle(config, config.train.total_steps(steps_per_epoch)), BENCHMARK_WORDS
     sample, spellings = _made_up_text(config)
     if corpus:
         sample = RowReader(corpus.train, config.train, config.seed).sample

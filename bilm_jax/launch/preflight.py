@@ -28,7 +28,7 @@ def check_remote_paths(
 
     if not is_shared(train.out):
         raise BilmError(f"--out {train.out} must be {places}, or it would vanish with {hosts}.")
-    for flag, path in _inputs(train).items():
+    for flag, path in _inputs(train):
         if not is_shared(path) and not train.skip_path_checks:
             raise BilmError(
                 f"{flag} {path} must be {places}, since {hosts} cannot see this machine's files. "
@@ -48,22 +48,25 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
             return False
         return _answers(path) if is_remote(path) else shares_files
 
-    config = load_config(train.config, train.assignments)
-    if visible(train.data) and visible(train.out):
-        run = Run(train.out)
-        record = wanted_record(train.config, train.assignments, train.data, run, train.init_from)
-        config, model = record.config, _inputs(train).get("--init-from")
-        if model and not run.steps() and visible(model) and not exists(locate(model)):
+    arguments, paths = train.as_given(), [train.data, train.out, train.branch_from, *train.mix]
+    # A branch's settings are its parent's.
+    config = load_config(train.config or "elmo", train.assignments)
+    known = not train.branch_from
+    if all(visible(path) for path in paths if path):
+        config, known = wanted_record(arguments).config, True
+        model = dict(_inputs(train)).get("--init-from")
+        if model and not Run(train.out).steps() and visible(model) and not exists(locate(model)):
             raise BilmError(f"--init-from {model}: no such model.")
     elif not train.skip_path_checks:
         log.warning("The corpus and the run were not checked, since they cannot be seen from here.")
-    if devices:
+    if devices and known:
         check_devices(config, devices)
 
 
-def _inputs(train: TrainCommand) -> dict[str, str]:
-    stored_model = train.init_from and not is_downloaded(train.init_from)
-    return {"--data": train.data} | ({"--init-from": str(train.init_from)} if stored_model else {})
+def _inputs(train: TrainCommand) -> list[tuple[str, str]]:
+    model = train.init_from if train.init_from and not is_downloaded(train.init_from) else None
+    paths = {"--data": train.data, "--init-from": model, "--branch-from": train.branch_from}
+    return [(flag, x) for flag, x in paths.items() if x] + [("--mix", x) for x in train.mix]
 
 
 def _answers(url: str) -> bool:

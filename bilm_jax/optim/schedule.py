@@ -8,11 +8,14 @@ from bilm_jax.config.schema import OptimizerConfig
 
 
 def rate_factor(config: OptimizerConfig, step: Array) -> Array | float:
-    """Both learning rates are multiplied by this: a linear warm-up, times a linear decay."""
+    """Both learning rates are multiplied by this: a linear warm-up, times a decay."""
     factor: Array | float = 1.0
     if config.warmup_steps:
         factor *= jnp.asarray(optax.linear_schedule(0.0, 1.0, config.warmup_steps)(step + 1))
     if config.decay_to < 1:
         assert config.decay_steps, "a run fixes the decay's length when it is made"
-        factor *= jnp.asarray(optax.linear_schedule(1.0, config.decay_to, config.decay_steps)(step))
+        decay = optax.linear_schedule(1.0, config.decay_to, config.decay_steps)
+        if config.decay_shape == "cosine":
+            decay = optax.cosine_decay_schedule(1.0, config.decay_steps, config.decay_to)
+        factor *= jnp.asarray(decay(jnp.maximum(step - config.decay_start, 0)))
     return factor

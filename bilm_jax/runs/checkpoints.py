@@ -38,7 +38,7 @@ class Checkpoints:
         return self.folder / str(step)
 
     def start_save(
-        self, step: int, arrays: Mapping[str, jax.Array], metadata: Mapping[str, float], copy: bool
+        self, step: int, arrays: Mapping[str, jax.Array], metadata: Mapping[str, Any], copy: bool
     ) -> Callable[[], None]:
         """Returns a function that waits for the save. With `copy`, the arrays are copied on their
         devices, and go to the host in the background. All processes call this together."""

@@ -57,7 +57,7 @@ class Lease:
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
 
-    def update(self, **status: str | float) -> None:
+    def update(self, **status: str | float | None) -> None:
         self._status = self._status | status
 
     def release(self) -> None:

@@ -1,13 +1,17 @@
 """A run's folder: what it records about itself, read without JAX."""
 
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from bilm_jax.config.keys import flatten, override
 from bilm_jax.config.schema import Config
+from bilm_jax.corpus.course import Course, Origin, Share
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import CorpusRecord
+from bilm_jax.formats.stored_model import Ancestor, CorpusRecord
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import (
     PathLike,
@@ -26,8 +30,28 @@ Record = dict[str, Any]
 
 MANIFEST = "run.json"
 COMMIT_FILE = "commit_success.txt"
-# What a launcher, or a job killed at its very start, may leave in a folder that is not yet a run.
-_FORERUNNERS = (".", "status.json", "launch")
+# What a folder that is not yet a run may hold: what a launcher or a killed job left there, and the
+# user's own logs, configs and scripts.
+_FORERUNNER = re.compile(
+    r"^(\.|status\.json|launch)|(^|[._-])logs?($|[._-])|\.(out|err|ya?ml|sh|sbatch)$", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A corpus that is mixed with the main one. At a weight of 0 it is only evaluated."""
+
+    location: str
+    corpus: CorpusRecord
+    weight: float
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: str
+    step: int
+    learning_rates: list[float]
+    """The parent's peak rates, of the dense weights and of the softmax."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +60,22 @@ class RunRecord:
     config_source: str
     corpus: CorpusRecord
     init_from: str | None = None
+    source_config: Config | None = None
+    """What the preset or file said, without `--set`. The user's later edits show against it."""
+    mix: Sequence[Mixed] = ()
+    parent: Parent | None = None
+    lineage: Sequence[Ancestor] = ()
+    origin: Origin = field(default_factory=Origin)
+
+    @cached_property
+    def course(self) -> Course:
+        def share(corpus: CorpusRecord, weight: float) -> Share:
+            targets = corpus["report"]["words"] + corpus["report"]["sentences"]
+            return Share(corpus["name"], corpus["fingerprint"], targets, weight)
+
+        main = share(self.corpus, 1 - sum(x.weight for x in self.mix))
+        shares = [main, *(share(x.corpus, x.weight) for x in self.mix)]
+        return Course(self.config.train, shares, self.origin)
 
 
 class Run:
@@ -52,19 +92,34 @@ class Run:
         if not exists(self.path) or self.exists():
             return
         names = [path.name for path in list_folder(self.path)] if self.path.is_dir() else ["file"]
-        if any(not name.startswith(_FORERUNNERS) for name in names) and not self.exists():
+        if not all(map(_FORERUNNER.search, names)) and not self.exists():
             raise BilmError(f"{self.path} already exists and is not a run. Choose another --out.")
 
     def read(self) -> RunRecord:
+        """A run of format 1 lacks the keys that have defaults here."""
         manifest = read_manifest(self.path / MANIFEST, "run")
-        config = override(Config(), flatten(manifest["config"]), str(self.path / MANIFEST))
+
+        def config(key: str) -> Config:
+            return override(Config(), flatten(manifest[key]), str(self.path / MANIFEST))
+
         return RunRecord(
-            config, manifest["config_source"], manifest["corpus"], manifest["init_from"]
+            config=config("config"),
+            config_source=manifest["config_source"],
+            corpus=manifest["corpus"],
+            init_from=manifest["init_from"],
+            source_config=config("source_config") if manifest.get("source_config") else None,
+            mix=[Mixed(**entry) for entry in manifest.get("mix", ())],
+            parent=Parent(**manifest["parent"]) if manifest.get("parent") else None,
+            lineage=manifest.get("lineage", []),
+            origin=Origin(**manifest.get("origin", {})),
         )
 
     def write(self, record: RunRecord, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
-        content = vars(record) | {"config": record.config.model_dump(mode="json")}
-        if not self.exists() or self.read() != record:
+        content = {
+            key: value.model_dump(mode="json") if isinstance(value, Config) else value
+            for key, value in asdict(record).items()
+        }
+        if not self.steps() or self.read() != record:
             write_manifest(self.path / MANIFEST, "run", content | {"tokenizer": tokenizer.entry})
         if not self.steps():
             tokenizer.save(self.path)

@@ -1,5 +1,6 @@
 """The model in one of a run's checkpoints."""
 
+import logging
 from collections.abc import Mapping
 
 import jax
@@ -15,8 +16,11 @@ from bilm_jax.formats.stored_model import (
     softmax_shapes,
 )
 from bilm_jax.runs.checkpoints import Checkpoints
+from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.run import Run, perplexities
 from bilm_jax.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 def read_run(run: Run, wanted: int | str | None) -> StoredModel:
@@ -38,7 +42,15 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         "corpus": record.corpus,
         "step": step,
         "heldout_perplexity": perplexities(run.read_metrics()).get(step),
+        "lineage": list(record.lineage),
+        "mix": {x.corpus["name"]: x.weight for x in record.mix if x.weight},
+        "epochs_read": record.course.places(step),
     }
+    if wanted is None and (status := read_status(run)).get("state") == "diverged":
+        good = status.get("good_step")
+        if good != step:
+            advice = f"--step {good} is its last good one" if good else "it has no good one"
+            log.warning(f"{run.path} diverged. This is its latest checkpoint; {advice}.")
     return StoredModel(
         name=str(checkpoints.path(step)),
         config=config,

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
 from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.run import Record, Run, perplexities
@@ -19,6 +20,7 @@ class Status(NamedTuple):
     last_checkpoint: int | None
     seconds_since_sign_of_life: float | None
     host: str | None
+    lineage: str | None
 
 
 def run_status(path: PathLike) -> Status:
@@ -43,4 +45,5 @@ def run_status(path: PathLike) -> Status:
         last_checkpoint=steps[-1] if steps else None,
         seconds_since_sign_of_life=silent_s,
         host=status.get("host"),
+        lineage=describe_lineage(run.read().lineage if run.exists() else ()) or None,
     )

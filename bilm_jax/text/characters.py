@@ -38,6 +38,15 @@ class Spellings:
         starts = np.concatenate([[0], ends[:-1] + 1])
         return cls(data, starts, ends - starts)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        firsts = np.cumsum([0, *(len(part.data) for part in parts[:-1])])
+        starts = [part.starts + first for part, first in zip(parts, firsts, strict=True)]
+        data, sizes = [part.data for part in parts], [part.sizes for part in parts]
+        return cls(np.concatenate(data), np.concatenate(starts), np.concatenate(sizes))
+
     def __len__(self) -> int:
         return len(self.sizes)
 

@@ -17,9 +17,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from bilm_jax.config.schema import Config
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.negatives import Draw, draw_negatives
-from bilm_jax.corpus.rows import Ids, RowReader
-from bilm_jax.corpus.store import Corpus
+from bilm_jax.corpus.rows import Ids
 from bilm_jax.parallel.mesh import from_local, local_indices, replicate
 from bilm_jax.training.shape import BatchShape
 
@@ -77,23 +77,21 @@ def by_draw(x: A, draws: int) -> A:
 
 
 class Batches:
-    def __init__(self, corpus: Corpus, rows: RowReader, config: Config, mesh: Mesh) -> None:
-        self._corpus, self._reader, self._mesh = corpus, rows, mesh
-        words, size = corpus.train.spellings, len(corpus.vocabulary)
-        self.shape = BatchShape.fitting(rows.sample, words, config, size, mesh.size)
+    def __init__(self, data: Mixture, config: Config, mesh: Mesh) -> None:
+        self._data, self._mesh, words = data, mesh, data.spellings
+        size = len(data.main.vocabulary)
+        self.shape = BatchShape.fitting(data.sample, words, config, size, mesh.size)
         self.spellings = jax.tree.map(partial(replicate, mesh), words)
         """The bytes of every word type, which stay on every device."""
-        self._rows = np.arange(config.train.global_batch).reshape(mesh.size, -1)[
-            local_indices(mesh)
-        ]
+        by_device = np.arange(config.train.global_batch).reshape(mesh.size, -1)
+        self._rows = by_device[local_indices(mesh)].ravel()
 
     def on_host(self, step: int) -> Batch:
         """Reads only the rows of this process's devices."""
-        config, rows = self.shape.config, self._rows.ravel()
-        inputs, types = self._reader.read(step, rows)
+        config, rows = self.shape.config, self._rows
         negatives = config.softmax.negatives or 0
         draw = partial(draw_negatives, self.shape.vocabulary, negatives, config.seed, step)
-        return assemble(self.shape, step, rows, inputs, self._corpus.target_ids(types), draw)
+        return assemble(self.shape, step, rows, *self._data.read(step, rows), draw)
 
     def at(self, step: int) -> Batch:
         return from_local(self._mesh, self.on_host(step))

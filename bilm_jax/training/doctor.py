@@ -116,9 +116,9 @@ def _time_all_reduce(mesh: Mesh, size: int) -> float:
 def _time_checkpoint(
     scratch: Run, layout: StateLayout, watchdog: Watchdog
 ) -> tuple[int, float, float, float]:
-    saver, state = Saver(scratch, layout, watchdog, keep=1), jax.block_until_ready(layout.fresh())
+    saver, state = Saver(scratch, layout, watchdog), jax.block_until_ready(layout.fresh())
     size = sum(shape.size * shape.dtype.itemsize for shape in layout.stored_shapes().values())
-    pause_s = _seconds(partial(saver.save, state, 0, {}, {}))
+    pause_s = _seconds(partial(saver.save, state, 0, {}, set))
     save_s = pause_s + _seconds(saver.wait)
     del state
     return size, pause_s, save_s, _seconds(saver.restore)

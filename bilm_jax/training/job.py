@@ -5,16 +5,19 @@ import hashlib
 import logging
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 import jax
 
-from bilm_jax.config.keys import compiled_settings
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.config.keys import compiled_settings, flatten, override
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.course import Origin
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.formats.stored_model import Ancestor, StoredModel
 from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runs.lease import Lease, read_status
@@ -34,8 +37,7 @@ class Job:
     run: Run
     record: RunRecord
     """Its config is settled."""
-    corpus: Corpus
-    rows: RowReader
+    data: Mixture
     layout: StateLayout
     watchdog: Watchdog
     start: StoredModel | None
@@ -44,7 +46,7 @@ class Job:
 
 @contextlib.contextmanager
 def join_job(
-    run: Run, record: RunRecord, corpus: Corpus, rows: RowReader, may_exit: bool
+    run: Run, record: RunRecord, corpora: Sequence[Corpus], may_exit: bool
 ) -> Iterator[Job]:
     """Unless `may_exit`, the watchdog ends a process only if it holds up others."""
     cluster, logger = record.config.cluster, logging.getLogger("bilm_jax")
@@ -63,7 +65,8 @@ def join_job(
                 logger.setLevel(logging.ERROR)
             _check_agreement(record)
             check_devices(record.config, jax.device_count())
-            job = processes.together(lambda: _make_job(run, record, corpus, rows, watchdog))
+            job = processes.together(lambda: _make_job(run, record, corpora, watchdog))
+        stack.callback(job.data.close)
         yield job
 
 
@@ -91,26 +94,47 @@ def leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
             lease.release()
 
 
-def _make_job(
-    run: Run, record: RunRecord, corpus: Corpus, rows: RowReader, watchdog: Watchdog
-) -> Job:
+def _make_job(run: Run, record: RunRecord, corpora: Sequence[Corpus], watchdog: Watchdog) -> Job:
     start = open_model(record.init_from) if record.init_from and not run.steps() else None
-    if start and start.tokenizer.pieces != corpus.tokenizer.pieces:
+    if start and start.tokenizer.pieces != corpora[0].tokenizer.pieces:
         raise BilmError(
             f"{record.init_from} and the corpus do not share their SentencePiece model. Prepare "
             "the corpus with the model's tokenizer (--sentencepiece-model takes its "
             "tokenizer.model)."
         )
-    config = settle(record.config, rows.steps_per_epoch, start)
-    table = TableLayout(make_mesh(jax.devices()), len(corpus.vocabulary))
-    layout = StateLayout(compiled_settings(config), table)
-    return Job(run, replace(record, config=config), corpus, rows, layout, watchdog, start)
+    if start:
+        record = _after(start, record)
+    record = replace(record, config=settle(record.config, record.course.total_steps, start))
+    table = TableLayout(make_mesh(jax.devices()), len(corpora[0].vocabulary))
+    layout = StateLayout(compiled_settings(record.config), table)
+    return Job(run, record, Mixture(corpora, record.course, record.config), layout, watchdog, start)
+
+
+def _after(model: StoredModel, record: RunRecord) -> RunRecord:
+    """Records the `--init-from` model. A corpus that it has read is read on from where it ended."""
+    history = model.history
+    places = history.get("epochs_read", {})
+    if not places and "corpus" in history:  # a model from a run of format 1
+        config = override(Config(), flatten(history["config"]), model.name)
+        places = RunRecord(config, "", history["corpus"]).course.places(history["step"])
+    for share in record.course.shares:
+        if share.weight and share.fingerprint in places:
+            log.info(
+                f"The model has read {places[share.fingerprint]:.2f} epochs of {share.name}. "
+                "This run reads on from there."
+            )
+    name = PurePosixPath(record.init_from or "").name
+    parent = Ancestor(name=name, step=history.get("step"), taken="weights")
+    return replace(
+        record, lineage=[*history.get("lineage", ()), parent], origin=Origin(places=places)
+    )
 
 
 def _check_agreement(record: RunRecord) -> None:
     own = {
         "config": hashlib.sha256(record.config.model_dump_json().encode()).hexdigest(),
-        "corpus": record.corpus["fingerprint"],
+        "corpus": [[share.fingerprint, share.weight] for share in record.course.shares],
+        "parent's step": record.parent and record.parent.step,
         "versions of bilm-jax and JAX": [__version__, jax.__version__],
         "number of devices": jax.local_device_count(),
     }

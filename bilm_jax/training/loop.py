@@ -23,7 +23,14 @@ log = logging.getLogger(__name__)
 class Step(NamedTuple):
     loss: float
     grad_norm: float
+    learning_rate: float
     flags: Flags
+
+
+class Perplexities(NamedTuple):
+    both: float
+    forward: float
+    backward: float
 
 
 class Listener:
@@ -33,7 +40,7 @@ class Listener:
     def stepped(self, at: Position, result: Step) -> None: ...
     def ending(self) -> None: ...
     def saving(self) -> None: ...
-    def evaluated(self, step: int, both: float, forward: float, backward: float) -> None: ...
+    def evaluated(self, step: int, main: Perplexities, mixed: dict[str, Perplexities]) -> None: ...
 
 
 class _Signalled(Exception):
@@ -47,7 +54,7 @@ def run_loop(trainer: "Trainer", policy: Policy, listener: Listener) -> TrainRes
         result = policy.result("finished", f"Nothing to do: the run is finished, {finished}.")
     else:
         result = policy.ending() or _train(trainer, policy, listener)
-        trainer.finish_saving(policy.perplexities)
+    trainer.finish_saving(None if finished else policy.keep(ended=True))
     log.log(logging.ERROR if result.state == "diverged" else logging.INFO, result.message)
     return result
 
@@ -67,16 +74,19 @@ def _train(trainer: "Trainer", policy: Policy, listener: Listener) -> TrainResul
             continue
         if policy.finished() or policy.diverged():
             listener.ending()
-        if not policy.skipped_in_a_row:  # or weights with no finite loss would push out good ones
+        if not policy.skipped_in_a_row and not policy.diverged():
             listener.saving()
-            trainer.save(policy.at, policy.perplexities)
+            policy.at.health.saving(step)
+            trainer.save(policy.at, policy.keep())
             policy.saved()
             _evaluate_if_due(trainer, policy, listener)
     return ending
 
 
 def _observe(result: Step, trainer: "Trainer", policy: Policy, listener: Listener) -> None:
-    policy.stepped(finite=math.isfinite(result.loss) and math.isfinite(result.grad_norm))
+    policy.stepped(
+        result.loss, finite=math.isfinite(result.loss) and math.isfinite(result.grad_norm)
+    )
     policy.agreed = policy.own_flags() if trainer.alone else result.flags
     if policy.skipped_in_a_row:
         log.warning(f"step {policy.at.step}: the loss or gradient is not finite; update skipped.")
@@ -92,8 +102,10 @@ def _evaluate_if_due(trainer: "Trainer", policy: Policy, listener: Listener) -> 
 
     if policy.evaluation_due():
         with contextlib.suppress(_Signalled):
-            both, forward, backward = trainer.evaluate(poll)
-            policy.perplexities[policy.at.step] = both if math.isfinite(both) else math.inf
-            if max(both, forward, backward) > 2 * trainer.vocabulary:
+            main, mixed = trainer.evaluate(poll)
+            policy.perplexities[policy.at.step] = (
+                main.both if math.isfinite(main.both) else math.inf
+            )
+            if max(main) > 2 * policy.facts.vocabulary and not policy.at.health.spike_steps:
                 log.warning(_LOST_FROM_ZERO)
-            listener.evaluated(policy.at.step, both, forward, backward)
+            listener.evaluated(policy.at.step, main, mixed)

@@ -19,13 +19,15 @@ from bilm_jax.training.batches import Batch
 from bilm_jax.training.objective import Losses, Weights, gradients
 from bilm_jax.training.shape import BatchShape
 from bilm_jax.training.state import StateLayout, TrainState
-from bilm_jax.training.update import Clip, clip, update_dense, update_softmax
+from bilm_jax.training.update import Clip, clip, dense_rate, update_dense, update_softmax
 
 
 class StepResult(NamedTuple):
     losses: Losses
     grad_norm: Float[Array, ""]
     """Before clipping. Where it or a loss is not finite, the update was skipped."""
+    learning_rate: Float[Array, ""]
+    """That of the dense weights."""
     flags: Int[Array, " flags"]
     """All processes must save and stop at the same step, so the step max-reduces their flags."""
 
@@ -59,7 +61,9 @@ def train_step(
         clipped = clip(config, dense, jnp.asarray(batch.step)[0], d_model, d_softmax, losses)
         state = update_softmax(config, state, d_softmax, clipped)
         lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
-        result = StepResult(losses, clipped.norm, lax.pmax(flags[0], AXIS))
+        result = StepResult(
+            losses, clipped.norm, dense_rate(config, clipped.step), lax.pmax(flags[0], AXIS)
+        )
         return state._replace(lstm=lstm), d_model, clipped, result
 
     state, d_model, clipped, result = jax.shard_map(

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from functools import cache, partial
 
 import jax
@@ -21,13 +21,17 @@ from bilm_jax.runs import run as runs
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.processes import gather
 from bilm_jax.runtime.signals import Signals
+from bilm_jax.training.announcements import announce
 from bilm_jax.training.batches import Batches
+from bilm_jax.training.branching import recovery_command
 from bilm_jax.training.callbacks.reporter import Reporter
-from bilm_jax.training.first_state import first_state
+from bilm_jax.training.first_state import branch_state, first_state
+from bilm_jax.training.health import Health
 from bilm_jax.training.job import Job, leased
-from bilm_jax.training.loop import Listener, Step, run_loop
-from bilm_jax.training.policy import Flags, Policy, Position, TrainResult
+from bilm_jax.training.loop import Listener, Perplexities, Step, run_loop
+from bilm_jax.training.policy import Facts, Flags, Keep, Policy, Position, TrainResult
 from bilm_jax.training.saving import Saver
+from bilm_jax.training.state import TrainState
 from bilm_jax.training.step import StepResult, make_step
 
 log = logging.getLogger(__name__)
@@ -36,13 +40,21 @@ log = logging.getLogger(__name__)
 def run_job(
     job: Job, signals: Signals, callbacks: Sequence[Callable[[runs.Record], object]]
 ) -> TrainResult:
-    config, epoch = job.record.config, job.rows.steps_per_epoch
+    record, main = job.record, job.data.main
     with contextlib.ExitStack() as stack:
         with job.watchdog.expect("starting up"):
-            lease = stack.enter_context(leased(job.run, config.cluster.timeout_s))
+            lease = stack.enter_context(leased(job.run, record.config.cluster.timeout_s))
             stack.enter_context(_blaming_storage())
             if lease:
-                job.run.write(job.record, job.corpus.tokenizer, job.corpus.vocabulary)
+                announce(job.run, record, main.location)
+                job.run.write(record, main.tokenizer, main.vocabulary)
+            facts = Facts(
+                total_steps=record.course.total_steps,
+                vocabulary=len(main.vocabulary),
+                has_heldout=len(main.heldout) > 0,
+                recovery=partial(recovery_command, job.run, record, main.location),
+                baseline_step=record.parent.step if record.parent else _baseline(job),
+            )
             trainer = stack.enter_context(contextlib.closing(Trainer(job)))
             listener, measured = Listener(), {}
             if lease:
@@ -51,12 +63,16 @@ def run_job(
                 stack.callback(listener.close)
                 measured = runs.perplexities(listener.files.records)
             measured = dict(gather(list(measured.items()))[0])
-        policy = Policy(config, epoch, len(job.corpus.heldout) > 0, signals, trainer.began_at)
+        policy = Policy(record.config, facts, signals, trainer.began_at)
         policy.perplexities = measured
         result = run_loop(trainer, policy, listener)
         if lease:
-            lease.update(state=result.state)
+            lease.update(state=result.state, good_step=policy.at.health.good_step)
     return result
+
+
+def _baseline(job: Job) -> int | None:
+    return 0 if job.start and job.start.read_softmax else None
 
 
 class Trainer:
@@ -67,19 +83,14 @@ class Trainer:
         self.compute = compute_for(
             jax.local_devices()[0], config.train.precision, config.cluster.lstm
         )
-        self.alone, self.vocabulary = jax.process_count() == 1, len(job.corpus.vocabulary)
+        self.alone = jax.process_count() == 1
         # A lone CPU process is its own device, so it gains nothing from running ahead.
         self.steps_in_flight = int(self.compute.accelerator or not self.alone)
         self._describe()
-        self._saver = Saver(job.run, job.layout, job.watchdog, config.checkpoint.keep)
-        if restored := self._saver.restore():
-            self._state, metadata = restored
-            self.began_at = Position(*(metadata[field.name] for field in fields(Position)))
-            log.info(f"Resuming from step {self.began_at.step}")
-        else:
-            self._state, self.began_at = first_state(job.layout, job.corpus, job.start), Position()
+        self._saver = Saver(job.run, job.layout, job.watchdog)
+        self._state, self.began_at = self._begin()
         job.start = None
-        self.batches = Batches(job.corpus, job.rows, job.layout.config, job.layout.table.mesh)
+        self.batches = Batches(job.data, job.layout.config, job.layout.table.mesh)
         self._upcoming = self.batches.starting_at(self.began_at.step)
         self._placed = cache(partial(_place, job.layout.table.mesh))
 
@@ -108,21 +119,25 @@ class Trainer:
             self._state, result = self._step(self._state, *inputs)
         return partial(self._finish_step, result)
 
-    def save(self, position: Position, perplexities: dict[int, float]) -> None:
-        self._saver.save(self._state, position.step, asdict(position), perplexities)
+    def save(self, position: Position, keep: Keep) -> None:
+        self._saver.save(self._state, position.step, asdict(position), keep)
 
-    def finish_saving(self, perplexities: dict[int, float]) -> None:
+    def finish_saving(self, keep: Keep | None) -> None:
         self._saver.wait()
-        self._saver.prune(perplexities)
+        if keep:
+            self._saver.prune(keep)
 
-    def evaluate(self, poll: Callable[[], None]) -> tuple[float, float, float]:
-        """Returns held-out perplexities as `bilm eval` would. It calls `poll` between chunks."""
-        corpus, limit = self._job.corpus, self._job.record.config.eval.max_targets
-        text = corpus.heldout.head(limit) if limit else corpus.heldout
-        layout, state = self._job.layout, self._state
+    def evaluate(self, poll: Callable[[], None]) -> tuple[Perplexities, dict[str, Perplexities]]:
+        """Returns held-out perplexities as `bilm eval` would: the main corpus's, and by name those
+        of the corpora that are mixed in. It calls `poll` between chunks."""
+        data, layout, state = self._job.data, self._job.layout, self._state
+        limit, shard = (
+            self._job.record.config.eval.max_targets,
+            (jax.process_index(), jax.process_count()),
+        )
         with self._watchdog.expect("evaluating") as watch:
             scorer = Scorer(
-                WindowReader(layout.dense.replica(state.model), self.compute, corpus.tokenizer),
+                WindowReader(layout.dense.replica(state.model), self.compute, data.main.tokenizer),
                 FullSoftmax(state.softmax, layout.table, self.compute),
             )
 
@@ -130,22 +145,39 @@ class Trainer:
                 watch.reset()
                 poll()
 
-            shard = jax.process_index(), jax.process_count()
-            totals = scorer.total_losses(
-                text, corpus.target_ids, "carried", shard=shard, progress=progress
-            )
-        return perplexities(totals, text.targets)
+            def measure(index: int) -> Perplexities:
+                heldout, ids = data.corpora[index].heldout, partial(data.target_ids, index)
+                text = heldout.head(limit) if limit else heldout
+                totals = scorer.total_losses(text, ids, "carried", shard=shard, progress=progress)
+                return Perplexities(*perplexities(totals, text.targets))
+
+            mixed = [i for i, corpus in enumerate(data.corpora) if i and len(corpus.heldout)]
+            return measure(0), {data.course.shares[i].name: measure(i) for i in mixed}
 
     def close(self) -> None:
         self._upcoming.close()
         if self.alone:  # after an error, a save that needs other processes may never end
             self._saver.join()
 
+    def _begin(self) -> tuple[TrainState, Position]:
+        job = self._job
+        if restored := self._saver.restore():
+            log.info(f"Resuming from step {restored[1]['step']}")
+            return restored[0], Position.stored_in(restored[1])
+        if not (parent := job.record.parent):
+            return first_state(job.layout, job.data, job.start), Position()
+        log.info(f"Branching from step {parent.step} of {parent.run}")
+        state, metadata = branch_state(job.layout, runs.Run(parent.run), parent.step)
+        # With a checkpoint of its own, the branch no longer depends on its parent.
+        at = replace(Position.stored_in(metadata), health=Health(good_step=parent.step))
+        self._saver.save(state, at.step, asdict(at), keep=set)
+        return state, at
+
     def _finish_step(self, result: StepResult) -> Step:
         with self._watchdog.expect("waiting for a step, which needs every process"):
-            losses, norm, flags = jax.device_get(result)
+            losses, norm, rate, flags = jax.device_get(result)
         self._saver.check()
-        return Step(float(losses.mean()), float(norm), Flags(*map(bool, flags)))
+        return Step(float(losses.mean()), float(norm), float(rate), Flags(*map(bool, flags)))
 
     def _describe(self) -> None:
         config, table, device = (

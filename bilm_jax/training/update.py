@@ -52,9 +52,13 @@ def clip(
     return Clip(step, norm, scale * learns, scale, jnp.isfinite(norm) & jnp.isfinite(losses).all())
 
 
+def dense_rate(config: Config, step: Int[Array, ""]) -> Float[Array, ""]:
+    return jnp.asarray(config.optimizer.learning_rate * rate_factor(config.optimizer, step))
+
+
 def update_dense(config: Config, state: TrainState, d_model: BiLM, clip: Clip) -> TrainState:
     settings, old = config.optimizer, (state.model, state.model_optimizer)
-    rate = settings.learning_rate * rate_factor(settings, clip.step)
+    rate = dense_rate(config, clip.step)
     count = jnp.maximum(clip.step - (config.train.softmax_only_steps or 0), 0)
     d_model = optax.tree.scale(clip.dense_scale, d_model)
     new = descend(build_optimizer(settings).dense, d_model, *old, rate, count)

@@ -22,6 +22,15 @@ def test_the_rate_rises_falls_and_then_stays():
     assert factors == pytest.approx([0.25, 0.5 * 0.9, 0.6, 0.2, 0.2])
 
 
+@pytest.mark.parametrize(
+    "shape, quarter", [("linear", 0.8), ("cosine", 0.2 + 0.4 * (1 + 0.5**0.5))]
+)
+def test_the_rate_may_stay_at_its_peak_before_it_decays(shape, quarter):
+    config = OptimizerConfig(decay_to=0.2, decay_start=10, decay_steps=8, decay_shape=shape)
+    factors = [rate_factor(config, jnp.int32(step)) for step in (0, 10, 12, 14, 18, 99)]
+    assert factors == pytest.approx([1, 1, quarter, 0.6, 0.2, 0.2])
+
+
 def test_dense_weights_follow_optax_adam():
     dense = build_optimizer(OptimizerConfig(name="adam", betas=(0.8, 0.9))).dense
     adam, ours = optax.adam(0.1, 0.8, 0.9), jnp.ones(5)

@@ -25,7 +25,7 @@ def test_a_corpus_a_run_and_an_export_on_gcs(bucket, trained, bilm, tmp_path, mo
     text = reference.FOLDER / "train.txt", "--heldout", reference.HELDOUT, "--max-vocab", 101
     assert bilm("prepare", *text, "--out", corpus).code == 0
     assert "Copying gs://" in bilm(*tiny.train_arguments(corpus, RUN, "train.steps=10")).err
-    log = bilm(*tiny.train_arguments(corpus, RUN, "checkpoint.keep=1")).err
+    log = bilm(*tiny.train_arguments(corpus, RUN, "train.steps=20", "checkpoint.keep=1")).err
     assert "Resuming from step 10" in log and "Copying" not in log
     status = bilm("status", RUN, "--json").json
     assert (status["state"], status["last_checkpoint"]) == ("finished", 20)

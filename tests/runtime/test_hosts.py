@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 from tests import jobs, reference, tiny
 
@@ -20,7 +20,7 @@ def test_every_mesh_gets_the_same_targets_and_negatives_for_a_row(corpus):
     config, opened, seen = load_config(str(tiny.CONFIG)), open_corpus(corpus), []
     for devices in (1, 2, 4):
         mesh = make_mesh(jax.devices()[:devices])
-        batch = Batches(opened, RowReader(opened.train, config.train, 0), config, mesh).on_host(17)
+        batch = Batches(Mixture.of(opened, config), config, mesh).on_host(17)
         # With blocks of 3, each of these meshes has a draw for each row.
         seen.append([np.concatenate(x, 1) for x in (batch.targets, batch.negatives, batch.tries)])
     for other in seen[1:]:

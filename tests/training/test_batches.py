@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from bilm_jax.config.loading import load_config
-from bilm_jax.corpus.rows import RowReader
+from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.training.batches import Batches
@@ -14,9 +14,9 @@ from tests import tiny
 def test_batches_made_by_several_threads_in_any_order_are_the_same(corpus):
     """As for accelerators, and around an epoch's end, where the shuffles change."""
     config, opened = load_config(str(tiny.CONFIG)), open_corpus(corpus)
-    rows = [RowReader(opened.train, config.train, 0) for _ in range(2)]
-    alone, shared = (Batches(opened, own, config, make_mesh(jax.devices()[:2])) for own in rows)
-    steps = (rows[0].steps_per_epoch + np.random.default_rng(0).permutation(12) - 6).tolist()
+    data = [Mixture.of(opened, config) for _ in range(2)]
+    alone, shared = (Batches(own, config, make_mesh(jax.devices()[:2])) for own in data)
+    steps = (data[0].course.steps_per_epoch + np.random.default_rng(0).permutation(12) - 6).tolist()
     expected = {step: jax.device_get(alone.at(step)) for step in sorted(steps)}
     with ThreadPoolExecutor(3) as pool:
         for step, batch in zip(steps, pool.map(shared.at, steps), strict=True):

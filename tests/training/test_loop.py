@@ -4,12 +4,13 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from bilm_jax import load_config
 from bilm_jax.runtime.signals import Signals
-from bilm_jax.training.loop import Listener, Step, run_loop
-from bilm_jax.training.policy import Policy, Position
+from bilm_jax.training.loop import Listener, Perplexities, Step, run_loop
+from bilm_jax.training.policy import Facts, Policy, Position
 
 BASE = {"train.steps": 10, "checkpoint.every_steps": 4, "eval.every_steps": 6}
 
@@ -18,16 +19,16 @@ class Recorder:
     """With `peer`, it acts as one of several processes: a step stays in flight, and flags come
     back only with a step's result."""
 
-    vocabulary = 100
-
     def __init__(self, peer=False, loss=lambda step: 1.0, signal_at=None, start=0):
         self.alone, self.steps_in_flight = not peer, int(peer)
         self.loss, self.signal_at, self.step = loss, signal_at, start
         self.signals, self.saves, self.evaluations = Signals(), [], []
+        self.kept, self.baseline, self.perplexity = [], None, lambda step: 60.0 / step
 
     def run(self, overrides=(), perplexities=()):
         config = load_config("elmo", BASE | dict(overrides))
-        policy = Policy(config, 100, True, self.signals, Position(self.step))
+        facts = Facts(config.train.steps, 1000, True, "branch from {}".format, self.baseline)
+        policy = Policy(config, facts, self.signals, Position(self.step))
         policy.perplexities = dict(perplexities)
         return run_loop(self, policy, Listener())
 
@@ -37,20 +38,21 @@ class Recorder:
     def start_step(self, flags):
         self.step += 1
         self.signals.preempted |= self.step == self.signal_at
-        result = Step(self.loss(self.step), 1.0, flags)
+        result = Step(self.loss(self.step), 1.0, 0.1, flags)
         return lambda: result
 
-    def save(self, position, perplexities):
+    def save(self, position, keep):
         assert position.step == self.step, "a later step is already changing the state"
         self.saves.append(self.step)
+        self.kept = sorted(keep(steps := [*self.kept, self.step]) & set(steps))
 
     def evaluate(self, poll):
         poll()
         self.evaluations.append(self.step)
-        return (60.0 / self.step,) * 3
+        return Perplexities(*[self.perplexity(self.step)] * 3), {}
 
     def compile(self): ...
-    def finish_saving(self, perplexities): ...
+    def finish_saving(self, keep): ...
 
 
 both = pytest.mark.parametrize("peer", [False, True], ids=["alone", "one step in flight"])
@@ -100,6 +102,63 @@ def test_a_resumed_run_makes_up_only_for_an_evaluation_that_it_missed():
         (trainer := Recorder(start=6)).run(perplexities=known)
         assert trainer.evaluations == expected
     assert "Nothing to do" in Recorder(start=10).run(perplexities={10: 1.0}).message
+
+
+LONG = {"train.steps": 1000, "checkpoint": {"every_steps": 10, "keep": 1}, "eval.every_steps": 0}
+
+
+@both
+def test_a_finite_blow_up_stops_the_run_and_its_last_good_checkpoint_stays(peer):
+    trainer = Recorder(peer, lambda step: 4.0 if step <= 305 else 9.0 + step % 7)
+    result = trainer.run(LONG)
+    assert result.state == "diverged" and 405 <= result.step <= 406
+    assert trainer.kept == [300, 400] and result.message.endswith("\nbranch from 300")
+
+
+def test_a_checkpoint_is_good_only_if_its_loss_was_and_the_next_step_goes_well():
+    for loss, good in (
+        (lambda step: 4.0 if step <= 300 else 50.0, 290),
+        (lambda step: 4.0 + max(0, step - 300) / 40, 330),  # a slow rise
+    ):
+        assert Recorder(loss=loss).run(LONG).message.endswith(f"branch from {good}")
+    result = Recorder(loss=lambda step: 7.0 if step == 1 else 128.0).run({"train.steps": 8})
+    assert result.state == "diverged" and "No checkpoint is good" in result.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_loss_with_passing_spikes_never_stops_a_run(seed):
+    random, steps = np.random.default_rng(seed), np.arange(1001)
+    losses = (3.0 + 4 * np.exp(-steps / 100)) * random.lognormal(0, 0.25, len(steps))
+    losses[random.choice(990, 50)] *= 30
+    losses[2:30], losses[500:560] = 40.0, 25.0
+    assert Recorder(loss=lambda step: losses[step]).run(LONG).state == "finished"
+
+
+def test_text_in_its_own_order_may_turn_harder_and_the_check_can_be_switched_off():
+    def state(later, settings):
+        return Recorder(loss=lambda step: 0.5 if step < 300 else later).run(LONG | settings).state
+
+    assert [state(6.0, {"train.shuffle": x}) for x in (False, True)] == ["finished", "diverged"]
+    assert state(8.0, {"train.shuffle": False}) == "diverged"
+    assert state(99.0, {"train.max_spike_steps": None}) == "finished"
+
+
+def test_patience_ends_a_run_that_no_longer_improves():
+    (trainer := Recorder()).perplexity = lambda step: 50 + abs(step - 18)
+    result = trainer.run({"train.steps": 99, "train.patience": 2, "checkpoint.keep": 1})
+    assert result.step == 30 and "since step 18" in result.message and 18 in trainer.kept
+
+
+def test_keep_every_saves_and_keeps_its_steps():
+    (trainer := Recorder()).run(LONG | {"train.steps": 80, "checkpoint.keep_every": 25})
+    assert trainer.kept == [25, 50, 75, 80]
+
+
+def test_weights_that_were_taken_over_are_evaluated_first():
+    trainer = Recorder()
+    trainer.baseline, trainer.perplexity = 0, lambda step: 5.0
+    assert trainer.run({"train.target_perplexity": 9}).step == 6
+    assert trainer.evaluations == [0, 6]
 
 
 def test_the_loop_does_not_import_jax():

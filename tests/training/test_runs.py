@@ -9,12 +9,9 @@ import pytest
 from bilm_jax.config import loading
 from bilm_jax.ops.compute import Compute
 from bilm_jax.training import trainer
+from bilm_jax.training.saving import Saver
 from tests import reference, tiny
-
-
-def snapshot(run):
-    files = (p for p in run.rglob("*") if p.is_file() and p.name != "status.json")
-    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+from tests.tiny import snapshot
 
 
 def test_a_run_logs_evaluates_and_keeps_its_last_checkpoints(trained, bilm):
@@ -154,7 +151,8 @@ def test_resuming_as_a_different_run_is_refused(trained, corpus, bilm, tmp_path)
 def test_the_accelerators_form_of_the_run_agrees_and_resumes_exactly(
     trained, corpus, bilm, tmp_path, monkeypatch
 ):
-    """Its kernels, and its step in flight, on the CPU."""
+    """Its kernels, its step in flight, and its copy of the state at a save, on the CPU."""
+    monkeypatch.setattr(Saver, "_has_room_for_a_copy", True)
     monkeypatch.setattr(trainer, "compute_for", lambda *_: Compute("float32", accelerator=True))
     assert bilm(*tiny.train_arguments(corpus, tmp_path / "plain")).code == 0
     for key in ("loss", "heldout_perplexity"):

@@ -21,7 +21,7 @@ class MetricsFiles:
 
     def __init__(self, run: Run, step: int, tensorboard: bool) -> None:
         self._run, self._uploaded_at = run, time.monotonic()
-        self.records = [record for record in run.read_metrics() if record["step"] <= step]
+        self.records = [record for record in run.read_metrics() if step and record["step"] <= step]
         run.write_metrics(self.records)
         self._scratch = tempfile.TemporaryDirectory() if is_remote(run.path) else None
         self._open_events, self._events = None, None

@@ -14,8 +14,9 @@ from bilm_jax.runs.run import Record
 from bilm_jax.training.callbacks.files import MetricsFiles
 from bilm_jax.training.callbacks.profiler import Profile
 from bilm_jax.training.callbacks.progress import Progress
+from bilm_jax.training.callbacks.trackers import open_trackers
 from bilm_jax.training.job import Job
-from bilm_jax.training.loop import Listener, Step
+from bilm_jax.training.loop import Listener, Perplexities, Step
 from bilm_jax.training.policy import Position
 
 log = logging.getLogger(__name__)
@@ -31,17 +32,19 @@ class Reporter(Listener):
         compute: Compute,
         callbacks: Sequence[Callable[[Record], object]],
     ) -> None:
-        config, epoch = job.record.config, job.rows.steps_per_epoch
-        self._lease, self._callbacks, self._every = lease, tuple(callbacks), config.log.every_steps
+        config, self._course = job.record.config, job.record.course
+        self._lease, self._every = lease, config.log.every_steps
         self._tokens, self._flops = config.train.tokens_per_step, flops_per_step
         self.files = MetricsFiles(job.run, step, config.log.tensorboard)
-        self._progress = Progress(step, config.train.total_steps(epoch), epoch, self._tokens)
+        self._trackers = open_trackers(job.run, job.record)
+        self._callbacks: list[Callable[[Record], object]] = [*self._trackers, *callbacks]
+        self._progress = Progress(step, self._course, self._tokens)
         self._profile = Profile(job.run, config.log.profile_steps)
         # CPU devices in one process share its cores.
         units = jax.device_count() if compute.accelerator else jax.process_count()
         self._matmul_rate = units * matmul_rate(compute)
         self._unlogged: Record | None = None
-        lease.update(step=step, steps=config.train.total_steps(epoch))
+        lease.update(step=step, steps=self._course.total_steps)
 
     def started(self, step: int) -> None:
         self._profile.after(step)
@@ -51,9 +54,10 @@ class Reporter(Listener):
         steps_per_s = (at.step - self._since[0]) / (time.perf_counter() - self._since[1])
         self._unlogged = {
             "step": at.step,
-            "tokens": at.step * self._tokens,
+            "tokens": self._course.tokens(at.step),
             "loss": result.loss,
             "grad_norm": result.grad_norm,
+            "learning_rate": result.learning_rate,
             "elapsed_s": at.elapsed_s,
             "skipped_steps": at.skipped_steps,
             "tokens_per_s": steps_per_s * self._tokens,
@@ -73,17 +77,19 @@ class Reporter(Listener):
     def saving(self) -> None:
         self.files.flush()
 
-    def evaluated(self, step: int, both: float, forward: float, backward: float) -> None:
+    def evaluated(self, step: int, main: Perplexities, mixed: dict[str, Perplexities]) -> None:
         log.info(
-            f"step {step}: held-out perplexity {both:,.1f} "
-            f"(forward {forward:,.1f}, backward {backward:,.1f})"
+            f"step {step}: held-out perplexity {main.both:,.1f} "
+            f"(forward {main.forward:,.1f}, backward {main.backward:,.1f})"
+            + "".join(f"; on {name} {found.both:,.1f}" for name, found in mixed.items())
         )
         self._publish(
             {
                 "step": step,
-                "heldout_perplexity": both,
-                "heldout_forward_perplexity": forward,
-                "heldout_backward_perplexity": backward,
+                "heldout_perplexity": main.both,
+                "heldout_forward_perplexity": main.forward,
+                "heldout_backward_perplexity": main.backward,
+                **{f"heldout_perplexity/{name}": found.both for name, found in mixed.items()},
             }
         )
 
@@ -91,6 +97,8 @@ class Reporter(Listener):
         self._profile.stop()
         self._progress.close()
         self.files.close()
+        for tracker in self._trackers:
+            tracker.close()
 
     def _log_step(self) -> None:
         if record := self._unlogged:

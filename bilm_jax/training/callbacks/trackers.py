@@ -1,0 +1,131 @@
+"""Weights & Biases and MLflow. Every job of a run adds to the same tracked run.
+
+Each library takes its server and login from its own environment variables. A tracker that cannot
+be reached is left out with a warning, since `metrics.jsonl` has everything that it would get.
+"""
+
+import logging
+import os
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from typing import Protocol
+
+from bilm_jax.config.keys import Settings, settings_of
+from bilm_jax.config.schema import LogConfig
+from bilm_jax.errors import BilmError
+from bilm_jax.io.paths import exists, is_remote, read_file, replace_file
+from bilm_jax.runs.run import Record, Run, RunRecord
+
+ID_FILE = "tracker-id.txt"
+
+log = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def __call__(self, record: Record) -> None: ...
+    def close(self) -> None: ...
+
+
+def require_trackers(config: LogConfig) -> None:
+    for name in ("wandb", "mlflow"):
+        if getattr(config, name) and find_spec(name) is None:
+            raise BilmError(
+                f"log.{name} needs the `{name}` extra. Install it, or set that to null."
+            )
+
+
+def open_trackers(run: Run, record: RunRecord) -> list[Tracker]:
+    config = record.config.log
+    if not (config.wandb or config.mlflow):
+        return []
+    if not exists(path := run.path / ID_FILE):
+        replace_file(path, uuid.uuid4().hex.encode())
+    identity, settings = read_file(path).decode().strip(), settings_of(record.config)
+    kinds = (_Wandb, config.wandb), (_MLflow, config.mlflow)
+    return [kind(place, identity, run, settings) for kind, place in kinds if place]
+
+
+class _Wandb:
+    def __init__(self, project: str, identity: str, run: Run, settings: Settings) -> None:
+        import wandb
+
+        folder, self._tracked = tempfile.gettempdir() if is_remote(run.path) else run.path, None
+        try:
+            self._tracked = tracked = wandb.init(
+                project=project,
+                id=identity,
+                name=run.path.name,
+                resume="allow",
+                reinit="create_new",
+                dir=os.environ.get("WANDB_DIR", str(folder)),
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.errors.Error as error:
+            log.warning(f"This job is not tracked in Weights & Biases: {error}")
+            return
+        tracked.config.update(settings, allow_val_change=True)
+        # W&B's own step must only rise, but a restart repeats the steps since the last checkpoint.
+        tracked.define_metric("*", step_metric="step")
+
+    def __call__(self, record: Record) -> None:
+        if self._tracked:
+            self._tracked.log(record)
+
+    def close(self) -> None:
+        if self._tracked:
+            self._tracked.finish()
+
+
+class _MLflow:
+    """Its requests go out from a thread, in order, so that a slow server holds no step up."""
+
+    def __init__(self, experiment: str, identity: str, run: Run, settings: Settings) -> None:
+        import mlflow
+
+        self._mlflow, self._thread, self._failed = mlflow, ThreadPoolExecutor(1, "mlflow"), False
+        self._last = self._thread.submit(lambda: None)
+        self._send(partial(self._open, experiment, identity, run.path.name, settings))
+
+    def __call__(self, record: Record) -> None:
+        now, step = int(time.time() * 1000), record["step"]
+        metrics = [
+            self._mlflow.entities.Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step)
+            for key, value in record.items()
+            if key != "step" and value is not None
+        ]
+        self._send(lambda: self._client.log_batch(self._id, metrics))
+
+    def close(self) -> None:
+        self._send(lambda: self._client.set_terminated(self._id))
+        self._thread.shutdown()
+        self._last.result()
+
+    def _open(self, experiment: str, identity: str, name: str, settings: Settings) -> None:
+        self._client = client = self._mlflow.MlflowClient()
+        found = client.get_experiment_by_name(experiment)
+        place = found.experiment_id if found else client.create_experiment(experiment)
+        earlier = client.search_runs([place], f"tags.bilm_id = '{identity}'")
+        tracked = earlier[0] if earlier else client.create_run(place, tags={"bilm_id": identity})
+        self._id = tracked.info.run_id
+        client.update_run(self._id, "RUNNING", name)
+        # They are tags, since MLflow's parameters can never change, and a run's length may.
+        tags = [self._mlflow.entities.RunTag(key, str(value)) for key, value in settings.items()]
+        client.log_batch(self._id, tags=tags)
+
+    def _send(self, request: Callable[[], object]) -> None:
+        def send(previous: Future[None]) -> None:
+            previous.result()  # passes any error that is not MLflow's on to `close`
+            try:
+                if not self._failed:
+                    request()
+            except self._mlflow.MlflowException as error:  # MLflow has retried already
+                log.warning(f"This job is no longer tracked in MLflow: {error}")
+                self._failed = True
+
+        self._last = self._thread.submit(send, self._last)

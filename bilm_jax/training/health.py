@@ -1,0 +1,45 @@
+"""Telling a loss that has blown up from one that is only noisy, and remembering where it was good.
+
+Every process sees the same losses, and so comes to the same verdict.
+"""
+
+import math
+from dataclasses import dataclass
+
+_MEMORY = 0.95  # of the smoothed loss
+_SPIKE_RATIO, _SPIKE_NATS, _GOOD_NATS = 1.5, 3.0, 0.5
+
+
+@dataclass
+class Health:
+    """A checkpoint stores this, so that a restart forgets nothing."""
+
+    smoothed: float | None = None
+    lowest: float | None = None
+    """The lowest value that `smoothed` has had."""
+    spike_steps: int = 0
+    """Each step of a spike adds one, and each other step takes one away."""
+    good_step: int | None = None
+    """The last checkpoint whose loss was near the lowest, and whose next step went well."""
+    saved_step: int | None = None
+    """A checkpoint that will be the good one, if the next step goes well."""
+
+    def observe(self, loss: float, guessing: float, shuffled: bool) -> None:
+        """`guessing` is the loss of a model to which all words are equally likely."""
+        spiked = not math.isfinite(loss)
+        if not spiked:
+            lowest = loss if self.lowest is None else self.lowest
+            # Text that is read in its own order may turn much harder, but not harder than guessing.
+            rise = min(guessing, lowest + _SPIKE_NATS) if shuffled else guessing
+            limit = max(_SPIKE_RATIO * lowest, rise)
+            spiked, before = loss > limit, loss if self.smoothed is None else self.smoothed
+            self.smoothed = _MEMORY * before + (1 - _MEMORY) * min(loss, limit)
+            self.lowest = min(lowest, self.smoothed)
+            self.spike_steps = max(0, self.spike_steps + (1 if spiked else -1))
+        if self.saved_step is not None and not spiked:
+            self.good_step = self.saved_step
+        self.saved_step = None
+
+    def saving(self, step: int) -> None:
+        near = self.smoothed is None or self.smoothed <= (self.lowest or 0) + _GOOD_NATS
+        self.saved_step = step if near and not self.spike_steps else None
