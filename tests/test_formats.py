@@ -64,3 +64,14 @@ def test_the_mixed_branch_of_format_2_resumes_as_it_would_have(bilm, tmp_path):
     assert "Resuming from step 15" in bilm(*command, f"--mix={folder / 'reversed'}=0.3").err
     expected = json.loads((folder / "losses.json").read_text())
     assert list(tiny.metrics(run).values()) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["native", "hdf5"])
+def test_an_export_of_format_2_starts_from_its_stored_state(name):
+    expected = json.loads((tiny.FIXTURES / "format-2/expected.json").read_text())
+    model = bilm_jax.load(tiny.FIXTURES / "format-2" / name)
+    (vectors,) = model.embed([expected["sentence"]])
+    np.testing.assert_allclose(vectors, expected["vectors"], atol=1e-5)
+    if name == "native":
+        perplexity = model.evaluate(reference.HELDOUT).perplexity
+        assert perplexity == pytest.approx(expected["perplexity"], rel=1e-5)

@@ -96,7 +96,7 @@ def nearest_centroid(
 
 def untrained(model: StoredModel, seed: int) -> StoredModel:
     weights = jax.jit(lambda key: named_arrays(BiLM(fresh(key), model.config)))
-    return replace(model, weights=jax.device_get(weights(jax.random.key(seed))))
+    return replace(model, weights=jax.device_get(weights(jax.random.key(seed))), start={})
 
 
 def _beside_untrained(

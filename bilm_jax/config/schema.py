@@ -129,7 +129,7 @@ class TrainConfig(Section):
     dropout: BelowOne = 0.1
     """The rate on each LSTM layer's input and on the final output. Text seen once needs none."""
     state_resets: Fraction = 0.0
-    """A row's chance of starting a step from a zero state, as evaluation and embedding do."""
+    """A row's chance of starting a step from a zero state, as bilm-tf and AllenNLP do."""
     shuffle: bool = True
     """`false` keeps the sentences in order, so that state carries through documents. Each row then
     reads its own stretch of the text."""

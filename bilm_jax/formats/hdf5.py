@@ -13,22 +13,23 @@ from bilm_jax.config.loading import read_mapping
 from bilm_jax.config.schema import EncoderConfig, LSTMConfig, ModelConfig
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.bilm_tf_names import cell_name, from_bilm_tf, to_bilm_tf
-from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.formats.stored_model import Arrays, StoredModel, check_shapes, start_shapes
 from bilm_jax.io.manifests import check_stamp, stamp
 from bilm_jax.text.tokenizers import Tokenizer
 
 WEIGHTS_FILE, OPTIONS_FILE = "weights.hdf5", "options.json"
-_OUR_ATTRIBUTE, _OUR_PIECES = "bilm_jax", "bilm_jax_tokenizer"
+_OUR_ATTRIBUTE, _OUR_PIECES, _OUR_START = "bilm_jax", "bilm_jax_tokenizer", "bilm_jax_start/"
 
 log = logging.getLogger(__name__)
 
 
 def write_hdf5(model: StoredModel, folder: Path) -> None:
-    """The options, tokenizer and history also go in the file, where other readers ignore them."""
+    """It also holds the options, tokenizer, history and start state, which others ignore."""
     options = to_options(model.config)
     ours = {"options": options, "tokenizer": model.tokenizer.entry, "history": model.history}
     with h5py.File(folder / WEIGHTS_FILE, "w") as file:
-        for name, array in to_bilm_tf(model.weights).items():
+        start = {_OUR_START + name: array for name, array in model.start.items()}
+        for name, array in (to_bilm_tf(model.weights) | start).items():
             file.create_dataset(name, data=array, fletcher32=True)
         file.attrs[_OUR_ATTRIBUTE] = json.dumps(stamp("export", ours))
         if model.tokenizer.pieces is not None:
@@ -39,6 +40,9 @@ def write_hdf5(model: StoredModel, folder: Path) -> None:
 def read_hdf5(weights: Path, options: Path | None) -> StoredModel:
     arrays, attribute = _read_file(weights)
     pieces = arrays.pop(_OUR_PIECES, None)
+    start = {
+        x.removeprefix(_OUR_START): arrays.pop(x) for x in [*arrays] if x.startswith(_OUR_START)
+    }
     if "char_embed" not in arrays:
         raise BilmError(f"{weights} holds no ELMo weights: it has no dataset 'char_embed'.")
     ours = check_stamp("export", json.loads(attribute), weights) if attribute else {}
@@ -48,6 +52,8 @@ def read_hdf5(weights: Path, options: Path | None) -> StoredModel:
     else:
         config = _infer_config(arrays, weights)
     mismatch = f"{options or 'The inferred architecture'} does not match the weights in {weights}"
+    if start:
+        check_shapes(start, start_shapes(config), mismatch)
     return StoredModel(
         name=str(weights),
         config=config,
@@ -56,6 +62,7 @@ def read_hdf5(weights: Path, options: Path | None) -> StoredModel:
             **ours.get("tokenizer", {}), pieces=None if pieces is None else pieces.tobytes()
         ),
         history=ours.get("history", {}),
+        start=start,
     )
 
 

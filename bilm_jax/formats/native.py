@@ -17,6 +17,7 @@ from bilm_jax.formats.stored_model import (
     check_shapes,
     dense_shapes,
     softmax_shapes,
+    start_shapes,
 )
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import sha256
@@ -25,11 +26,14 @@ from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
 
 MANIFEST = "model.json"
 WEIGHTS_FILE, SOFTMAX_FILE = "weights.safetensors", "softmax.safetensors"
+START_FILE = "start.safetensors"
 
 
 def write_native(model: StoredModel, folder: Path) -> None:
     save_arrays(model.weights, folder / WEIGHTS_FILE)
     model.tokenizer.save(folder)
+    if model.start:
+        save_arrays(model.start, folder / START_FILE)
     if model.read_softmax:
         vocabulary, softmax = model.read_softmax()
         vocabulary.save(folder)
@@ -67,6 +71,7 @@ def read_native(folder: Path) -> StoredModel:
         tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
         history=manifest["history"],
         read_softmax=read_softmax if SOFTMAX_FILE in manifest["sha256"] else None,
+        start=read(START_FILE, start_shapes(config)) if START_FILE in manifest["sha256"] else {},
     )
 
 

@@ -65,6 +65,8 @@ class StoredModel:
     history: History = field(default_factory=History)
     read_softmax: Callable[[], tuple[Vocabulary, Arrays]] | None = None
     read_accumulators: Callable[[], Arrays] | None = None
+    start: Arrays = field(default_factory=dict)
+    """An LSTM state that training reached, with the names of `start_shapes`; or nothing."""
 
 
 def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -88,6 +90,12 @@ def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
         if lstm.projects:
             shapes[f"lstm{i}.projection"] = (2, lstm.cells, lstm.dim)
     return shapes
+
+
+def start_shapes(config: ModelConfig, rows: int = 1) -> dict[str, Shape]:
+    sizes = {"cell": config.lstm.cells, "hidden": config.lstm.dim}
+    layers = range(config.lstm.layers)
+    return {f"lstm{i}.{part}": (2, rows, size) for i in layers for part, size in sizes.items()}
 
 
 def count_parameters(config: ModelConfig) -> int:

@@ -1,6 +1,7 @@
 """Exports, each read back and compared with its source before it counts as written."""
 
 import json
+import logging
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats import hdf5, native
 from bilm_jax.formats.stored_model import Arrays, StoredModel, describe_lineage
 from bilm_jax.inference.model import Model, Start
+from bilm_jax.inference.zero_start import ZeroStartCost, zero_start_cost
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.runs.opening import open_model
@@ -22,6 +24,8 @@ Format = Literal["native", "hdf5", "onnx"]
 
 _LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "model.onnx"}
 _ONNX_TOLERANCE = 1e-4
+
+log = logging.getLogger(__name__)
 
 
 class Export(NamedTuple):
@@ -61,6 +65,7 @@ def export(
 def write_export(
     model: StoredModel, out: PathLike, kind: Format, softmax: bool = True, state: Start = "warm"
 ) -> None:
+    cost = zero_start_cost(Model(model)) if kind == "hdf5" else None
     keep = softmax and kind == "native" and model.read_softmax
     model = replace(model, read_softmax=cache(keep) if keep else None)
     with new_folder(out, _LAST_FILES[kind]) as folder:
@@ -73,10 +78,16 @@ def write_export(
         else:
             _export_onnx(model, folder, state)
         label = f"onnx, from the {state} state" if kind == "onnx" else kind
-        (folder / "README.md").write_text(model_card(model, label), "utf-8")
+        (folder / "README.md").write_text(model_card(model, label, cost), "utf-8")
+    if cost and cost.is_large:
+        log.warning(
+            f"bilm-tf and AllenNLP start from a zero state, which suits this model badly: {cost}. "
+            "bilm-jax and its ONNX export are not affected. For those other readers, branch the "
+            "run for a few hundred steps with --set train.state_resets=0.05, and export that."
+        )
 
 
-def model_card(model: StoredModel, kind: str) -> str:
+def model_card(model: StoredModel, kind: str, zero_start: ZeroStartCost | None = None) -> str:
     lstm, history = model.config.lstm, model.history
     entries = {
         "Format": kind,
@@ -101,6 +112,8 @@ def model_card(model: StoredModel, kind: str) -> str:
             f"{perplexity:.1f} (full softmax, carried state), comparable only with figures for "
             "the same text and vocabulary"
         )
+    if zero_start:
+        entries["From a zero state, as in bilm-tf and AllenNLP"] = str(zero_start)
     config = history.get("config") or {"model": model.config.model_dump(mode="json")}
     sections = ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in config.items())
     return (
@@ -135,7 +148,7 @@ def _export_onnx(model: StoredModel, folder: Path, state: Start) -> None:
 
 def _compare(source: StoredModel, copy: StoredModel) -> None:
     same = (source.config, source.tokenizer) == (copy.config, copy.tokenizer)
-    same &= _same_bits(source.weights, copy.weights)
+    same &= _same_bits(source.weights, copy.weights) and _same_bits(source.start, copy.start)
     if source.read_softmax:
         assert copy.read_softmax
         (words, table), (copied_words, copied_table) = source.read_softmax(), copy.read_softmax()

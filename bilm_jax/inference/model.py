@@ -20,6 +20,7 @@ from bilm_jax.model import weights
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.ops.compute import compute_for
+from bilm_jax.ops.lstm.cell import LSTMState
 from bilm_jax.parallel.full_softmax import FullSoftmax
 from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.parallel.table import TableLayout
@@ -49,7 +50,12 @@ class Model:
     def __init__(self, stored: StoredModel) -> None:
         self.stored, device = stored, jax.local_devices()[0]
         bilm = BiLM(weights.stored(jax.device_put(stored.weights, device)), stored.config)
-        self.reader = WindowReader(bilm, compute_for(device, "float32"), stored.tokenizer)
+        reached = tuple(
+            LSTMState(*(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields))
+            for i in range(stored.config.lstm.layers if stored.start else 0)
+        )
+        compute = compute_for(device, "float32")
+        self.reader = WindowReader(bilm, compute, stored.tokenizer, reached or None)
 
     @property
     def layers(self) -> int:

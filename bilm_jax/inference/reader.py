@@ -1,7 +1,7 @@
 """Running a biLM over text of any length, a window at a time, in a few fixed shapes."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import jax
@@ -35,26 +35,34 @@ class Window(NamedTuple):
 
 
 class WindowReader:
-    def __init__(self, model: BiLM, compute: Compute, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, model: BiLM, compute: Compute, tokenizer: Tokenizer, reached: State | None = None
+    ) -> None:
+        """`reached` is one row of a state that training reached. A model that was trained with
+        carried state saw zeros only once, and may never recover from them."""
         self.config, self._model, self.compute = model.config, model, compute
         self._words, self._tokenizer = WordCache(model.encoder, compute), tokenizer
-        self._warm: State | None = None
+        self._zeros, self._reached = jax.device_get((zero_state(self.config.lstm, 1), reached))
 
     def start_state(self, policy: StatePolicy) -> State:
         """Returns the state of one row before each sentence or, if carried, before the first."""
-        if policy != "warm":
-            return jax.device_get(zero_state(self.config.lstm, 1))
-        if self._warm is None:
-            self._warm = self.state_after(warm_passage(self._tokenizer))
-        return self._warm
+        from_zeros = policy == "zero" or (policy == "carried" and self._reached is None)
+        return self._zeros if from_zeros else self._warm
+
+    @cached_property
+    def _warm(self) -> State:
+        return self.state_after(warm_passage(self._tokenizer))
 
     def state_after(self, sentences: Sequence[Sequence[str]]) -> State:
         """Returns the state after the last word. A closing marker is a target, never an input."""
-        *_, last = self.read(Lanes.in_order(Sentences.of(sentences), 1), "carried")
+        lanes = Lanes.in_order(Sentences.of(sentences), 1)
+        *_, last = self._read_from(self._reached or self._zeros, lanes, "carried")
         return jax.device_get(last.state)
 
     def read(self, lanes: Lanes, policy: StatePolicy) -> Iterator[Window]:
-        start = self.start_state(policy)
+        return self._read_from(self.start_state(policy), lanes, policy)
+
+    def _read_from(self, start: State, lanes: Lanes, policy: StatePolicy) -> Iterator[Window]:
         rows = padded_rows(len(lanes.lengths))
         state = jax.tree.map(lambda x: np.repeat(x, rows, axis=1), start)
         longest = int(lanes.lengths.max(initial=0))

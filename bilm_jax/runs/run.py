@@ -66,6 +66,8 @@ class RunRecord:
     parent: Parent | None = None
     lineage: Sequence[Ancestor] = ()
     origin: Origin = field(default_factory=Origin)
+    trained_start: bool = True
+    """Whether its models start from a state that training reached. Those of format 1 use zeros."""
 
     @cached_property
     def course(self) -> Course:
@@ -112,6 +114,7 @@ class Run:
             parent=Parent(**manifest["parent"]) if manifest.get("parent") else None,
             lineage=manifest.get("lineage", []),
             origin=Origin(**manifest.get("origin", {})),
+            trained_start=manifest.get("trained_start", False),
         )
 
     def write(self, record: RunRecord, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:

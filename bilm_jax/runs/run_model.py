@@ -14,6 +14,7 @@ from bilm_jax.formats.stored_model import (
     dense_shapes,
     has_adagrad_state,
     softmax_shapes,
+    start_shapes,
 )
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.lease import read_status
@@ -51,6 +52,8 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         if good != step:
             advice = f"--step {good} is its last good one" if good else "it has no good one"
             log.warning(f"{run.path} diverged. This is its latest checkpoint; {advice}.")
+    rows = record.config.train.global_batch
+    state = read("state", start_shapes(config, rows)) if record.trained_start else {}
     return StoredModel(
         name=str(checkpoints.path(step)),
         config=config,
@@ -59,4 +62,5 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         history=history,
         read_softmax=lambda: (Vocabulary.load(run.path), read("weights", table)),
         read_accumulators=accumulators if has_adagrad_state(checksums) else None,
+        start={name: x[:, :1].copy() for name, x in state.items()},  # any row serves as well
     )

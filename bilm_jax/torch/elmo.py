@@ -78,6 +78,9 @@ class Elmo(nn.Module):
         self.register_buffer("start_cell", torch.zeros(lstm.layers, 2, 1, lstm.cells))
         self.register_buffer("start_hidden", torch.zeros(lstm.layers, 2, 1, lstm.dim))
         if state == "warm":
+            for name, reached in source.start.items():
+                layer, part = name.removeprefix("lstm").split(".")
+                self.get_buffer(f"start_{part}")[int(layer)] = torch.tensor(reached)
             self._read_passage(warm_passage(source.tokenizer))
 
     def forward(self, ids: Tensor) -> tuple[list[Tensor], Tensor]:

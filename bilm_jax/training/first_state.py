@@ -33,6 +33,8 @@ def first_state(layout: StateLayout, data: Mixture, model: StoredModel | None) -
             _carry_by_word(weights, accumulators, old, data.main.vocabulary)
     given = {f"weights.{name}": x for name, x in weights.items()}
     given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
+    start, rows = model.start if model else {}, config.train.global_batch
+    given |= {f"state.{name}": np.repeat(x, rows, axis=1) for name, x in start.items()}
     arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}
     abstract = layout.abstract.named()
     for name, x in given.items():

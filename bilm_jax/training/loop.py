@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from bilm_jax.training.trainer import Trainer
 
 _LOST_FROM_ZERO = (
-    "Held-out perplexity is worse than guessing. If the loss looks normal, the model goes astray "
-    "from a zero state, which training shows it only once: see train.state_resets in the docs."
+    "Held-out perplexity is worse than guessing. If the loss looks normal and the run is from an "
+    "older release, it goes astray from the zero state at which its evaluation starts. A branch of "
+    "it starts from a state that training reached."
 )
 
 log = logging.getLogger(__name__)

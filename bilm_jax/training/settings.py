@@ -79,7 +79,7 @@ def wanted_record(arguments: TrainArguments) -> RunRecord:
         record = branch_record(
             parent, arguments.step, stored, _changed(stored, arguments, {}), given
         )
-        record = replace(record, init_from=None)
+        record = replace(record, init_from=None, trained_start=True)
         if record.corpus["fingerprint"] != stored.corpus["fingerprint"]:
             check_vocabulary(parent, arguments.data)
     else:

@@ -15,7 +15,7 @@ from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.optim import build_optimizer
 from bilm_jax.parallel.dense import DenseLayout
-from bilm_jax.parallel.mesh import SHARDED, SHARDED_BY_ROW
+from bilm_jax.parallel.mesh import REPLICATED, SHARDED, SHARDED_BY_ROW
 from bilm_jax.parallel.table import TableLayout
 
 
@@ -85,6 +85,11 @@ class StateLayout:
     def _shapes(self) -> TrainState:
         return jax.eval_shape(_traced_initializer(self))
 
+    def first_row(self, state: TrainState) -> State:
+        """Returns the LSTM state of row 0 to every process. All must call this together."""
+        everywhere = jax.jit(_first_row, out_shardings=NamedSharding(self.table.mesh, REPLICATED))
+        return jax.device_get(everywhere(state.lstm))
+
     def stored_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         def stored(name: str, x: jax.Array) -> jax.ShapeDtypeStruct:
             shape = (self.table.words, *x.shape[1:]) if is_table(name) else x.shape
@@ -103,6 +108,10 @@ class StateLayout:
     def from_named(self, arrays: Mapping[str, jax.Array]) -> TrainState:
         leaves = [arrays[name] for name in self.abstract.named()]
         return jax.tree.unflatten(jax.tree.structure(self.abstract), leaves)
+
+
+def _first_row(state: State) -> State:
+    return jax.tree.map(lambda x: x[:, :1], state)
 
 
 @lru_cache(maxsize=8)

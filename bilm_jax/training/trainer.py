@@ -136,8 +136,10 @@ class Trainer:
             (jax.process_index(), jax.process_count()),
         )
         with self._watchdog.expect("evaluating") as watch:
+            model = layout.dense.replica(state.model)
+            reached = layout.first_row(state) if self._job.record.trained_start else None
             scorer = Scorer(
-                WindowReader(layout.dense.replica(state.model), self.compute, data.main.tokenizer),
+                WindowReader(model, self.compute, data.main.tokenizer, reached),
                 FullSoftmax(state.softmax, layout.table, self.compute),
             )
 

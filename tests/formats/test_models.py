@@ -117,8 +117,8 @@ def test_broken_models_name_their_cause(bilm, published, reference_export, tmp_p
     native = shutil.copytree(reference_export, tmp_path / "native")
     (native / "softmax.safetensors").write_bytes((native / "softmax.safetensors").read_bytes()[:-4])
     refused(native, "softmax.safetensors", "truncated")
-    (native / "model.json").write_text(json.dumps({"format": "bilm-jax export", "version": 2}))
-    refused(native, "version 2", "Upgrade")
+    (native / "model.json").write_text(json.dumps({"format": "bilm-jax export", "version": 99}))
+    refused(native, "version 99", "Upgrade")
 
     with zipfile.ZipFile(tmp_path / "144.zip", "w") as archive:
         for name in ("config.json", "encoder.pkl", "token_embedder.pkl"):

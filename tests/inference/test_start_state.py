@@ -1,0 +1,99 @@
+"""A model that goes astray from zeros, and never recovers."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.inference.export import write_export
+from bilm_jax.runs.opening import open_model
+from tests import reference, tiny
+
+SENTENCES = [["The", "river", "bank", "."], ["Yes"]]
+GUESSING = 101  # the perplexity of a model to which all words are equally likely
+
+
+@pytest.fixture(scope="module")
+def astray(tmp_path_factory, trained, corpus):
+    """A run whose backward LSTM has a cell that never changes. While that cell is full, as it is in
+    training, it cancels another that is always full. While it is empty, it swamps the output."""
+    model, folder = open_model(trained), tmp_path_factory.mktemp("astray")
+    weights, start = (
+        {name: x.copy() for name, x in arrays.items()} for arrays in (model.weights, model.start)
+    )
+    gates = np.arange(4) * 16  # input, candidate, forget, output
+    for cell, biases, sign in ((0, [-30, 0, 30, 30], 1), (1, [30, 30, 30, 30], -1)):
+        for kernel in ("input", "recurrent"):
+            weights[f"lstm1.{kernel}_kernel"][1, :, gates + cell] = 0
+        weights["lstm1.bias"][1, gates + cell] = biases
+        weights["lstm1.projection"][1, cell] = sign * np.resize([20, -20], 8)
+        start["lstm1.cell"][1, 0, cell] = 3
+    write_export(replace(model, weights=weights, start=start), folder / "model", "native")
+    settings = {"train.steps": 5, "optimizer.learning_rate": 1e-6}
+    bilm_jax.train(
+        tiny.CONFIG, corpus, folder / "run", init_from=folder / "model", overrides=settings
+    )
+    return folder / "run"
+
+
+def test_training_and_evaluation_start_from_a_state_that_training_reached(astray):
+    model = bilm_jax.load(astray)
+    carried, warm, zero = (
+        model.evaluate(reference.HELDOUT, state=state).backward_perplexity
+        for state in ("carried", "warm", "zero")
+    )
+    assert max(carried, warm) < GUESSING / 3 and zero > GUESSING
+    assert carried == pytest.approx(
+        tiny.metrics(astray, "heldout_backward_perplexity")[5], rel=1e-5
+    )
+    without = bilm_jax.Model(replace(model.stored, start={}))
+    assert without.evaluate(reference.HELDOUT, state="warm").backward_perplexity > GUESSING
+
+
+@pytest.mark.parametrize("kind", ["native", "hdf5"])
+def test_an_export_keeps_that_state_and_a_sentence_still_stands_alone(astray, tmp_path, kind):
+    bilm_jax.export(astray, tmp_path / "out", format=kind)
+    together = bilm_jax.load(astray).embed(SENTENCES)
+    for sentence, expected in zip(SENTENCES, together, strict=True):
+        (alone,) = bilm_jax.load(tmp_path / "out").embed([sentence])
+        np.testing.assert_allclose(alone, expected, atol=1e-5)
+
+
+def test_onnx_and_pytorch_start_from_it_too(astray, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    (expected,), ids = (
+        bilm_jax.load(astray).embed(SENTENCES[:1]),
+        bilm_jax.batch_to_ids(SENTENCES[:1]),
+    )
+    bilm_jax.export(astray, tmp_path / "onnx", format="onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    np.testing.assert_allclose(session.run(None, {"character_ids": ids})[0][0], expected, atol=1e-4)
+    torch = pytest.importorskip("torch")
+    from bilm_jax.torch import Elmo
+
+    bilm_jax.export(astray, tmp_path / "native")
+    layers, _ = Elmo(tmp_path / "native").layers(torch.from_numpy(ids))
+    np.testing.assert_allclose(layers[0].numpy(), expected, atol=1e-4)
+
+
+def test_an_hdf5_export_says_what_zeros_cost_and_warns_only_if_it_is_much(
+    astray, trained, bilm, tmp_path
+):
+    for run, warned in ((astray, True), (trained, False)):
+        result = bilm("export", run, "--format", "hdf5", "--out", out := tmp_path / str(warned))
+        assert result.code == 0 and ("train.state_resets" in result.err) == warned
+        assert "times as high" in (out / "README.md").read_text()
+
+
+def test_a_run_of_format_1_still_starts_from_zeros_after_it_resumes(bilm, tmp_path):
+    folder = tiny.FIXTURES / "format-1"
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    settings = "train.steps=11", "checkpoint.keep=5"
+    assert bilm(*tiny.train_arguments(folder / "corpus", run, *settings)).code == 0
+    expected = json.loads((folder / "expected.json").read_text())["perplexity"]
+    result = bilm("eval", run, reference.HELDOUT, "--step", 10, "--json").json
+    assert result["perplexity"] == pytest.approx(expected, rel=1e-5)
+    assert not open_model(run).start
