@@ -88,6 +88,8 @@ class Target:
 
 def find_target(name: str, network_gbits: float | None = None) -> Target:
     """`network_gbits` is the speed of one node's network, in Gbit/s."""
+    if network_gbits and name.partition(":")[0] not in _GPUS:
+        raise BilmError(f"--network-gbits is for nodes of GPUs, which --target {name} is not.")
     if name == "local":
         return _local()
     match = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*)*)", name)

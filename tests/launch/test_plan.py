@@ -113,6 +113,7 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu
     assert bilm("plan", "elmo-fast", "--target", "h100:8", *advised).json["fits"]
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")
+    bilm("plan", "elmo", "--target", "v5e:8x8", "--network-gbits", 9).refuses("nodes of GPUs")
 
 
 def test_a_plan_warns_of_too_few_rows_a_slow_network_and_a_slow_host(bilm, no_gpu_compiler):
