@@ -51,7 +51,7 @@ class Model:
         self.stored, device = stored, jax.local_devices()[0]
         bilm = BiLM(weights.stored(jax.device_put(stored.weights, device)), stored.config)
         reached = tuple(
-            LSTMState(*(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields))
+            LSTMState._make(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields)
             for i in range(stored.config.lstm.layers if stored.start else 0)
         )
         compute = compute_for(device, "float32")
