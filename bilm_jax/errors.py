@@ -43,6 +43,12 @@ def require_positive(**values: float | None) -> None:
             raise BilmError(f"{name} is {value!r}, but must be a number above 0.")
 
 
+def require_at_most(limit: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value > limit:
+            raise BilmError(f"--{name} is {value:,}, more than the limit of {limit:,}.")
+
+
 def is_out_of_memory(error: Exception) -> bool:
     xla_status = getattr(error, "error_code_string", None)  # JaxRuntimeError has one
     return isinstance(error, MemoryError) or xla_status == "RESOURCE_EXHAUSTED"

@@ -1,5 +1,5 @@
 # `adapt` with the fast recipe, at rates for a model of `mini`'s size. docs/steering.md compares them.
-base: mini-fast
+base: mini-adam
 inherit_model: true
 optimizer: {learning_rate: 0.003, table_learning_rate: 0.05}
 train: {global_batch: 32, state_resets: 0.05}

@@ -1,9 +1,9 @@
 # `elmo` with the fast recipe, for one GPU. Its rates and length are extrapolated from small runs:
 # see docs/recipes.md.
 base: elmo
-softmax: {initial_bias: unigram}
+softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
-  name: adam
+  name: muon
   learning_rate: 0.001
   betas: [0.9, 0.998]
   table_learning_rate: 0.02

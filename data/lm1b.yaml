@@ -14,3 +14,6 @@ validation_shard: 1
 # Words seen 3 times or more, and the markers.
 min_count: 3
 vocabulary: 793471
+
+# Peters et al. (2018): the average of the forward and backward perplexities.
+paper_perplexity: 39.7

@@ -109,10 +109,9 @@ def trained(tmp_path_factory, corpus):
 
 @pytest.fixture(scope="session")
 def reference_export(tmp_path_factory):
-    from bilm_jax.inference.export import write_export
 
     out = tmp_path_factory.mktemp("reference") / "export"
-    write_export(reference.trained_model(), out, "native")
+    tiny.export(reference.trained_model(), out, "native")
     return out
 
 

@@ -27,6 +27,12 @@ def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):
     return folder / "corpus"
 
 
+def export(stored, out, format):
+    import bilm_jax
+
+    bilm_jax.export(bilm_jax.Model(stored), out, format=format)
+
+
 def train_arguments(corpus, run, *settings, config=CONFIG):
     sets = [part for setting in settings for part in ("--set", setting)]
     return ["train", str(config), "--data", str(corpus), "--out", str(run), *sets]

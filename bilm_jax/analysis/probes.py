@@ -15,13 +15,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from bilm_jax.analysis.senses import SenseUse
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.inference.model import Model
 from bilm_jax.inference.words import word_vectors
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.weights import fresh, named_arrays
-from bilm_jax.tasks.labelled import Example, SenseUse
+from bilm_jax.tasks.labelled import Example
 
 _MOST_ITERATIONS = 300
 _TIED = 1e-5  # cosines this close differ only by rounding

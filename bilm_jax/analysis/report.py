@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -15,11 +16,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bilm_jax.analysis import pages
+from bilm_jax.analysis.published import draw_published
 from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
 from bilm_jax.runs.run import Run, RunRecord
+from bilm_jax.text.benchmark import read_recipe
+
+log = logging.getLogger(__name__)
 
 _MOST_POINTS, _OUTLIER = 400, 20
 _STYLE: Any = {
@@ -55,22 +60,33 @@ class History(NamedTuple):
         return float(np.fmin.reduce(self.perplexity.values))
 
 
-def write_report(runs: Sequence[PathLike], out: PathLike) -> None:
-    """Writes an HTML page or, if `out` ends in .png, a picture."""
+def write_report(runs: Sequence[PathLike], out: PathLike, published: bool = False) -> None:
+    """Writes an HTML page or, if `out` ends in .png, a picture. `published` adds the published
+    curves of the One Billion Word Benchmark."""
     path = pages.check_target(out, ".html", ".png")
     names = [Run(run).path.name for run in runs]
     names = names if len(set(names)) == len(names) else [os.fspath(run) for run in runs]
-    write_histories(list(map(read_history, runs, names)), path)
+    histories, words = list(map(read_history, runs, names)), read_recipe()["vocabulary"]
+    for history in histories if published else ():
+        if history.record and history.record.corpus["report"]["vocabulary"] != words:
+            log.warning(
+                f"{history.name} does not have the benchmark's {words:,} words, so it cannot be "
+                "compared with the published curves."
+            )
+    write_histories(histories, path, published)
 
 
-def write_histories(histories: Sequence[History], path: epath.Path) -> None:
+def write_histories(
+    histories: Sequence[History], path: epath.Path, published: bool = False
+) -> None:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
+        figure = _draw(histories, published)
         if path.suffix.lower() == ".png":
-            _draw(histories).savefig(picture, format="png", metadata={"Software": pages.MAKER})
+            figure.savefig(picture, format="png", metadata={"Software": pages.MAKER})
             return pages.write(path, picture.getvalue())
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        _draw(histories).savefig(picture, format="svg", metadata=metadata)
+        figure.savefig(picture, format="svg", metadata=metadata)
     svg = "<svg" + picture.getvalue().decode().partition("<svg")[2]
     content = {"picture": svg, "runs": histories, "differences": _differences(histories)}
     pages.write(path, pages.render("report.html", title="Training", **content))
@@ -117,7 +133,7 @@ def read_history(path: PathLike, name: str) -> History:
     )
 
 
-def _draw(histories: Sequence[History]) -> Figure:
+def _draw(histories: Sequence[History], published: bool) -> Figure:
     figure = Figure((11, 7.5), dpi=110, layout="constrained")
     losses, perplexities = figure.subplots(2, 2, sharex="col", sharey="row")
     longest = max(history.loss.seconds[-1] for history in histories)
@@ -139,10 +155,14 @@ def _draw(histories: Sequence[History]) -> Figure:
             lines.append((line, f"{history.name}, on {name}"))
     losses[0].set_ylabel("Sampled loss, in nats")
     perplexities[0].set(xlabel="Tokens", ylabel="Held-out perplexity", xlim=0)
-    perplexities[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     perplexities[1].set(xlabel=unit, xlim=0)
-    curves = [curve for h in histories for curve in (h.perplexity, *h.mixed.values())]
-    _scale_perplexity(perplexities[0], np.concatenate([curve.values for curve in curves]))
+    if published:
+        lines += draw_published(losses[0], perplexities[0])
+        perplexities[0].autoscale(axis="x")
+        perplexities[0].set_xscale("log")  # a pilot is a thousandth as long as they are
+    perplexities[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    drawn = [np.asarray(line.get_ydata()) for line in perplexities[0].lines]
+    _scale_perplexity(perplexities[0], np.concatenate(drawn))
     handles, names = zip(*lines, strict=True)
     legend = figure.legend(handles, ["run"] * len(lines), loc="outside upper center", ncols=4)
     for text, name in zip(legend.get_texts(), names, strict=True):

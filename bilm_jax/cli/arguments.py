@@ -59,10 +59,17 @@ def encoding(arguments: argparse.Namespace) -> str:
     return ReadOptions(arguments.encoding).encoding
 
 
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    for column in ("text", "label"):
+        parser.add_argument(
+            f"--{column}-column", metavar="NAME|N", help="a name in the header, or a number from 1"
+        )
+
+
 def add_reading(parser: argparse.ArgumentParser) -> None:
     add_encoding(parser)
     parser.add_argument(
-        "--text-field", default="text", metavar="NAME", help="in JSON Lines and TFDS records"
+        "--text-field", default="text", metavar="NAME", help="in JSON Lines, CSV, TSV and TFDS"
     )
 
 
@@ -80,11 +87,15 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         help="a run, an export or anyone's ELMo weights",
     )
     parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: the latest)")
+    if not optional:
+        parser.add_argument(
+            "--options", metavar="FILE", help="for HDF5 weights, their options.json"
+        )
 
 
 def load_model(arguments: argparse.Namespace) -> "Model":
     use_compilation_cache()
-    return bilm_jax.load(arguments.model, arguments.step)
+    return bilm_jax.load(arguments.model, arguments.step, options=arguments.options)
 
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:

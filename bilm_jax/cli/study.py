@@ -13,6 +13,8 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", default="report.html", metavar="FILE",
                         help="ending in .html or .png (default: report.html)")  # fmt: skip
+    parser.add_argument("--published", action="store_true",
+                        help="add published curves on the One Billion Word Benchmark")  # fmt: skip
 
     parser = shared.add_command(commands, "probe", _probe, "measure what each layer knows")
     parser.add_argument("probe", choices=["pos", "senses"])
@@ -20,6 +22,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("--train", required=True, metavar="FILE", help="to fit the probe on")
     parser.add_argument("--test", required=True, metavar="FILE", help="to score it on")
     shared.add_seed(parser, "of the untrained model")
+    shared.add_columns(parser)
     shared.add_encoding(parser)
     shared.add_json(parser)
 
@@ -41,18 +44,22 @@ def add_commands(commands: "shared.Commands") -> None:
 def _report(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis.report import write_report
 
-    write_report(arguments.runs, arguments.out)
+    write_report(arguments.runs, arguments.out, arguments.published)
     print(f"Wrote {arguments.out}")
 
 
 def _probe(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis.probes import probe_senses, probe_tags
-    from bilm_jax.tasks.labelled import read_senses, read_tagged
+    from bilm_jax.analysis.senses import read_senses
+    from bilm_jax.tasks.columns import Columns
+    from bilm_jax.tasks.labelled import read_labelled
+    from bilm_jax.text.tokenizers import Tokenizer
 
     tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
     files = arguments.train, arguments.test
     if tags:
-        tagged = [read_tagged(file, encoding) for file in files]
+        columns = Columns(True, arguments.text_column, arguments.label_column)
+        tagged = read_labelled(files, columns, Tokenizer(), encoding)
         result = probe_tags(shared.load_model(arguments), tagged[0], tagged[1], arguments.seed)
     else:
         uses = [read_senses(file, encoding) for file in files]

@@ -28,6 +28,7 @@ def add_commands(commands: "shared.Commands") -> None:
     add("--batch", type=shared.positive, metavar="N", help="sentences in a step (default: 32)")
     add("--learning-rate", type=_rate, metavar="X", help="the task model's peak (default: 0.003)")
     shared.add_seed(parser, "of the weights, the order, dropout and --examples")
+    shared.add_columns(parser)
     shared.add_encoding(parser)
     shared.add_json(parser)
 
@@ -50,8 +51,9 @@ def _rate(text: str) -> float:
 def _finetune(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
     names = "task", "train", "out", "valid", "test", "step", "mode", "mix_output", "examples"
+    reading = "encoding", "text_column", "label_column"
     options = shared.options(
-        arguments, *names, "epochs", "batch", "learning_rate", "seed", "encoding"
+        arguments, *names, *reading, "epochs", "batch", "learning_rate", "seed"
     )
     result = bilm_jax.finetune(arguments.model, **options)
     lines = [f"Wrote the model of epoch {result.epoch} to {arguments.out}"]

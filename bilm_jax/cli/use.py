@@ -62,12 +62,22 @@ def _eval(arguments: argparse.Namespace) -> None:
     text = _describe(result)
     if result.all_heldout_shards:
         text = (
-            f"Held-out shard 00000, the standard test set:\n{text}\n"
-            f"All 50 held-out shards:\n{_describe(result.all_heldout_shards)}"
+            f"Held-out shard 00000, the standard test set:\n{_against_paper(result)}\n"
+            f"All 50 held-out shards:\n{_against_paper(result.all_heldout_shards)}"
         )
     for name, own in (result.by_text or {}).items():
         text += f"\n{name}: perplexity {own.perplexity:.3f}, {own.oov_rate:.2%} of words unknown"
     shared.show(arguments, asdict(result), text)
+
+
+def _against_paper(result: "Evaluation") -> str:
+    from bilm_jax.text.benchmark import read_recipe
+
+    mean = (result.forward_perplexity + result.backward_perplexity) / 2
+    return (
+        f"{_describe(result)}\nThe average of both directions is {mean:.2f}; the paper reports "
+        f"{read_recipe()['paper_perplexity']}."
+    )
 
 
 def _describe(result: "Evaluation") -> str:
@@ -99,8 +109,6 @@ def _embed(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    options = shared.options(arguments, "format", "step", "state")
-    written = bilm_jax.export(
-        arguments.model, arguments.out, softmax=not arguments.no_softmax, **options
-    )
+    model, options = shared.load_model(arguments), shared.options(arguments, "format", "state")
+    written = bilm_jax.export(model, arguments.out, softmax=not arguments.no_softmax, **options)
     print(f"Wrote {arguments.out}, read it back and checked it against {written.source}")

@@ -42,6 +42,10 @@ _SUPPORTED = {
     "share_embedding_softmax": (False,),
     "char_cnn.n_characters": (261, 262),
 }
+WORD_INPUT = (
+    "it is a bilm-tf model that looks words up in a table. bilm-jax reads only those that spell "
+    "words out, as ELMo does. Use bilm-tf for this one."
+)
 _FROM_THE_CORPUS = ("n_tokens_vocab", "n_train_tokens")
 
 
@@ -54,6 +58,8 @@ def from_options(options: Mapping[str, Any], origin: str) -> Config:
     for key, allowed in _SUPPORTED.items():
         if (value := flat.pop(key, allowed[0])) not in allowed:
             raise BilmError(f"{origin}: {key} is {value!r}; only {allowed[0]!r} is supported.")
+    if "lstm.dim" in flat and not any(k.startswith("char_cnn.") for k in flatten(options)):
+        raise BilmError(f"{origin} lacks char_cnn, so {WORD_INPUT}")
     if missing := [key for key in _MODEL_KEYS if key not in flat]:
         raise BilmError(f"{origin} lacks {', '.join(missing)}, which a bilm-tf ELMo model has.")
     sampled = flat.pop("sample_softmax", True)

@@ -1,6 +1,7 @@
 """Settings as flat `section.key` pairs: validating, overriding and comparing them."""
 
 import difflib
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
+from bilm_jax.io.documents import MAX_DEPTH
 
 Settings = dict[str, Any]
 
@@ -29,10 +31,13 @@ _FREE_ON_RESUME = (
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
+        name = f"{prefix}{key}"
+        if name.count(".") > MAX_DEPTH:
+            raise BilmError(f"The settings are nested more than {MAX_DEPTH} deep: {name[:60]}")
+        inner = flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        for repeated in inner.keys() & flat.keys():
+            raise BilmError(f"The setting '{repeated}' stands twice. Remove one.")
+        flat |= inner
     return flat
 
 
@@ -44,6 +49,7 @@ def override(base: Config, settings: Settings, origin: str) -> Config:
     """`base` with `settings` laid over it. Errors name `origin`."""
     flat = settings_of(base)
     for key in settings.keys() - flat.keys():
+        key = key[:100]
         raise BilmError(f"{origin}: unknown key '{key}'. Did you mean '{_nearest(key, flat)}'?")
     if any(settings.get(key) is not None for key in LENGTHS):
         flat |= dict.fromkeys(LENGTHS)
@@ -94,4 +100,4 @@ def _describe(problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "value_error":
         return f"{key or 'settings'}: {problem['ctx']['error']}"
-    return f"{key} is {problem['input']!r}: {problem['msg'].lower()}"
+    return f"{key} is {reprlib.repr(problem['input'])}: {problem['msg'].lower()}"

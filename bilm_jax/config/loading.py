@@ -1,18 +1,21 @@
 """From a preset's name or a file, and `--set` pairs, to a validated `Config`."""
 
+import contextlib
 import difflib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import yaml
-
 from bilm_jax.config.bilm_tf import from_options, is_options
-from bilm_jax.config.keys import Settings, flatten, override
+from bilm_jax.config.keys import Settings, flatten, override, settings_of
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
+from bilm_jax.io.documents import parse_json, parse_yaml
 from bilm_jax.io.paths import PathLike, bundled, locate
+from bilm_jax.io.placeholders import refuse_placeholder
+
+MAX_CONFIG_BYTES = 100_000
 
 ConfigSource = Config | PathLike
 Overrides = Mapping[str, object] | Sequence[str]
@@ -48,6 +51,18 @@ def parse_overrides(overrides: Overrides) -> Settings:
     return settings
 
 
+def inherited_keys(source: ConfigSource) -> set[str]:
+    """The settings that a file leaves to its `base` preset."""
+    if (
+        isinstance(source, Config)
+        or _is_inline(name := os.fspath(source))
+        or name in preset_names()
+    ):
+        return set()
+    own = flatten(read_mapping(name))
+    return settings_of(Config()).keys() - own.keys() if "base" in own else set()
+
+
 def source_name(source: ConfigSource | None) -> str:
     if source is None or isinstance(source, Config):
         return "Python"
@@ -56,8 +71,9 @@ def source_name(source: ConfigSource | None) -> str:
 
 def read_mapping(path: PathLike) -> dict[str, Any]:
     """A YAML or JSON file that holds keys and values."""
-    content = _parse(locate(path).read_bytes(), str(path))
-    if not isinstance(content, dict):
+    with locate(path).open("rb") as file:
+        refuse_placeholder(text := file.read(MAX_CONFIG_BYTES + 1), path)
+    if not isinstance(content := _parse(text, str(path)), dict):
         raise BilmError(f"{path} should hold keys and their values, in YAML or JSON.")
     return content
 
@@ -87,26 +103,14 @@ def _read(source: str) -> Config:
     return override(_read(base) if base else Config(), flatten(content), source)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' stands twice", key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _parse(text: str | bytes, origin: str) -> object:
+    if len(text) > MAX_CONFIG_BYTES:
+        raise BilmError(
+            f"{origin[:200]} is over the limit of {MAX_CONFIG_BYTES:,} bytes for settings."
+        )
     try:
-        return json.loads(text)  # JSON indented with tabs is not valid YAML
-    except ValueError:
-        pass
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise BilmError(f"{origin} is not valid YAML or JSON: {error}") from None
+        with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
+            return parse_json(text)  # JSON indented with tabs is not valid YAML
+        return parse_yaml(text)
+    except ValueError as error:
+        raise BilmError(f"{origin[:200]} is not valid YAML or JSON: {error}") from None

@@ -9,9 +9,14 @@ Natural = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Width = Annotated[int, Field(gt=0, le=65_536, strict=True)]
+Depth = Annotated[int, Field(ge=0, le=64, strict=True)]
+Duration = Annotated[float, Field(gt=0, le=1e9)]
+
+MAX_PARAMETERS, MAX_TOKENS_PER_STEP = 10**10, 10**7
 
 # `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`.
-OptimizerName = Literal["adagrad", "adam"]
+OptimizerName = Literal["adagrad", "adam", "muon"]
 LSTMImplementation = Literal["plain", "scan", "unrolled"]
 
 
@@ -20,17 +25,17 @@ class Section(BaseModel):
 
 
 class EncoderConfig(Section):
-    character_dim: Count = 16
+    character_dim: Width = 16
     """The size of a character's embedding."""
     max_characters: Annotated[int, Field(ge=3, le=1000)] = 50
     """A word is cut to 2 bytes fewer, which leaves room for its start and end marks."""
-    filters: Annotated[tuple[tuple[Count, Count], ...], Field(min_length=1)] = (
+    filters: Annotated[tuple[tuple[Count, Width], ...], Field(min_length=1, max_length=64)] = (
         (1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024),
     )  # fmt: skip
     """The convolutions, as `[width, channels]` pairs."""
     activation: Literal["relu", "tanh"] = "relu"
     """The activation after max-pooling: `relu` or `tanh`."""
-    highways: Natural = 2
+    highways: Depth = 2
     """The number of highway layers."""
 
     @property
@@ -52,11 +57,11 @@ class EncoderConfig(Section):
 
 
 class LSTMConfig(Section):
-    layers: Count = 2
+    layers: Annotated[Depth, Field(gt=0)] = 2
     """The number of layers in each direction."""
-    cells: Count = 4096
+    cells: Width = 4096
     """The size of the cell state."""
-    dim: Count = 512
+    dim: Width = 512
     """The size of the projection, which is half of a word's vector."""
     cell_clip: Positive | None = 3.0
     """The limit on the cell state, or `null` for none."""
@@ -74,6 +79,15 @@ class ModelConfig(Section):
     encoder: EncoderConfig = EncoderConfig()
     lstm: LSTMConfig = LSTMConfig()
 
+    @model_validator(mode="after")
+    def _not_absurd(self) -> Self:
+        encoder, lstm = self.encoder, self.lstm
+        inputs = encoder.widest * encoder.character_dim + 2 * encoder.highways * encoder.channels
+        size = (inputs + lstm.dim) * encoder.channels + 18 * lstm.layers * lstm.cells * lstm.dim
+        if size > MAX_PARAMETERS:
+            raise ValueError(f"{size:.1e} parameters are over the limit of {MAX_PARAMETERS:,}")
+        return self
+
 
 class SoftmaxConfig(Section):
     negatives: Count | None = 8192
@@ -84,22 +98,31 @@ class SoftmaxConfig(Section):
     initial_bias: Literal["zero", "unigram"] = "zero"
     """`unigram` starts at the log frequencies of the training targets. In short runs, this was the
     fast recipe's largest single gain."""
+    initial_scale: Fraction = 1.0
+    """Multiplies the table's first weights. A rare word is slow to unlearn their noise."""
 
 
 class OptimizerConfig(Section):
     name: OptimizerName = "adagrad"
-    """`adagrad` or `adam`. With `adam`, the softmax has one accumulator for each word, which learns
-    as well as one for each weight. It needs other learning rates, so start from a fast preset."""
+    """`adagrad`, `adam`, or `muon`, which leaves biases and character embeddings to Adam. With the
+    last two, the softmax has one accumulator for each word, which learns as well as one for each
+    weight. Each needs its own learning rates, so start from a preset that has it."""
     learning_rate: Positive = 0.2
     """The peak learning rate of the dense weights."""
     table_learning_rate: Positive | None = None
     """The peak learning rate of the softmax; `null` for the same."""
+    character_boost: Positive = 1.0
+    """Multiplies the learning rate of the character embeddings and the convolutions."""
     initial_accumulator: Positive = 1.0
-    """Where accumulators start. With `adam`, only the softmax has them."""
+    """Where accumulators start. Except with `adagrad`, only the softmax has them."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.998)
     """Adam's decay rates."""
+    momentum: BelowOne = 0.9
+    """Muon's Nesterov momentum."""
+    weight_decay: Fraction = 0.0
+    """With `muon`, each step shrinks the matrices by this times the learning rate."""
     table_memory: Fraction = 0.92
-    """With `adam`, the fraction of its accumulator that a word keeps each time it is used.
+    """Except with `adagrad`, the fraction of its accumulator that a word keeps at each use.
     Forgetting a little learned faster than never forgetting."""
     clip_norm: Positive | None = 10.0
     """The limit on the gradient norm of `unroll` times the mean loss; `null` for none."""
@@ -107,24 +130,26 @@ class OptimizerConfig(Section):
     """Steps over which both learning rates rise linearly."""
     decay_to: Fraction = 1.0
     """The fraction of both learning rates at which their decay ends; 1 for no decay. Averaging the
-    weights added nothing to a linear decay, and weight decay did harm."""
+    weights added nothing to a linear decay."""
     decay_shape: Literal["linear", "cosine"] = "linear"
     """The curve of that decay: `linear` or `cosine`."""
     decay_start: Natural = 0
     """The step until which the rates stay at their peak. A branch that adds a decay sets this."""
     decay_steps: Count | None = None
     """The length of the decay. `null` means up to the end that the run has when it is made."""
+    decay_hold: BelowOne = 0.0
+    """The fraction of `decay_steps` that passes before the rates begin to fall."""
 
 
 class TrainConfig(Section):
     steps: Count | None = None
     """The run's length in steps. Setting it or `train.epochs` replaces the other."""
-    epochs: Positive | None = None
+    epochs: Duration | None = None
     """The run's length in epochs of the `--data` corpus; with neither, 10. Unlike bilm-tf's, an
     epoch counts `</S>`."""
     global_batch: Count = 384
     """Batch rows, over all devices."""
-    unroll: Count = 20
+    unroll: Annotated[Count, Field(le=10_000)] = 20
     """Positions in each row of a step, which is how far gradients flow back."""
     dropout: BelowOne = 0.1
     """The rate on each LSTM layer's input and on the final output. Text seen once needs none."""
@@ -137,7 +162,7 @@ class TrainConfig(Section):
     """Of matmuls: `float32` or `bfloat16`. `auto` is bfloat16 on TPUs and GPUs from Ampere on."""
     target_perplexity: Positive | None = None
     """Stop at the first evaluation that reaches this perplexity."""
-    max_minutes: Positive | None = None
+    max_minutes: Duration | None = None
     """Stop when the run's `elapsed_s` reaches this many minutes."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without a new best held-out perplexity."""
@@ -167,6 +192,12 @@ class TrainConfig(Section):
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _not_absurd(self) -> Self:
+        if self.tokens_per_step > MAX_TOKENS_PER_STEP:
+            raise ValueError(f"global_batch x unroll is over the limit of {MAX_TOKENS_PER_STEP:,}")
         return self
 
 
@@ -199,7 +230,7 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every_steps: Natural = 10_000
     """Steps between checkpoints; 0 means not by steps."""
-    every_minutes: Positive | None = 30.0
+    every_minutes: Duration | None = 30.0
     """Minutes between checkpoints; `null` means not by time."""
     keep: Count = 3
     """How many of the latest checkpoints stay, besides the best and the last good one."""
@@ -208,7 +239,7 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
-    timeout_s: Annotated[float, Field(ge=5, allow_inf_nan=False)] = 60.0
+    timeout_s: Annotated[float, Field(ge=5, le=1e8)] = 60.0
     """Seconds after which a stalled peer or save ends the job."""
     deterministic: bool = False
     """Ask XLA for repeatable GPU kernels, which are slower."""

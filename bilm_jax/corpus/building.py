@@ -63,10 +63,12 @@ class _Spool:
         with tqdm(desc="Reading", unit=" words", unit_scale=True, disable=None) as bar:
             for block in indexer.index(read_all(sources)):
                 writer.append(block.tokens, block.lengths)
-                counts = np.bincount(block.tokens, minlength=len(indexer.ids))
-                counts[: len(self.counts)] += self.counts
-                self.counts, self.blank_lines = counts, self.blank_lines + block.blank_lines
+                if len(self.counts) < len(indexer.ids):
+                    self.counts = np.pad(self.counts, (0, len(indexer.ids)))
+                np.add.at(self.counts, block.tokens, 1)
+                self.blank_lines += block.blank_lines
                 bar.update(len(block.tokens))
+        self.counts = self.counts[: len(indexer.ids)]
         self.sentences = writer.sentences
         if sources and not self.sentences:
             raise BilmError(f"{names(sources)}: the text is empty; it has no words.")

@@ -18,6 +18,7 @@ from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.tokenizers import Tokenizer
 
 _MAX_WORKERS = 16  # beyond this, the one thread that reads and numbers words is the limit
+_BLOCK_CHARACTERS, _BLOCKS_FOR_PROCESSES = 2_000_000, 4
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,34 @@ class Indexer:
         return np.array([ids.setdefault(word, len(ids)) for word in words], np.int32)
 
     def index(self, blocks: Iterable[list[str]]) -> Iterator[Block]:
-        for types, block in _in_parallel(iter(blocks), self._tokenizer):
+        for types, block in _in_parallel(_evenly_sized(blocks), self._tokenizer):
             yield replace(block, tokens=self.number(types.to_pylist())[block.tokens])
+
+
+def _evenly_sized(blocks: Iterable[list[str]]) -> Iterator[list[str]]:
+    """Each block has a cost of its own, which many small files would multiply, and a signal has
+    to wait for those under way."""
+    waiting, room = list[str](), _BLOCK_CHARACTERS
+    for block in blocks:
+        ends, first = np.cumsum(np.fromiter(map(len, block), np.int64, len(block)) + 1), 0
+        while (last := int(np.searchsorted(ends, room))) < len(block):
+            yield waiting + block[first : last + 1]
+            waiting, first, room = [], last + 1, ends[last] + _BLOCK_CHARACTERS
+        waiting += block[first:]
+        room -= ends[-1] if block else 0
+    if waiting:
+        yield waiting
 
 
 def _in_parallel(
     blocks: Iterator[list[str]], tokenizer: Tokenizer
 ) -> Iterator[tuple[pa.Array, Block]]:
     """Indexes blocks in worker processes, a few at a time, and yields the results in order."""
-    first = list(itertools.islice(blocks, 2))
+    first = list(itertools.islice(blocks, _BLOCKS_FOR_PROCESSES))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(cores or 1, _MAX_WORKERS)
     pool: Executor
-    if tokenizer == Tokenizer() or len(first) < 2:
+    if tokenizer == Tokenizer() or len(first) < _BLOCKS_FOR_PROCESSES:
         pool = ThreadPoolExecutor(workers)  # Arrow releases the interpreter lock
     else:
         spawn = multiprocessing.get_context("spawn")
@@ -86,11 +102,16 @@ def _follow_parent() -> None:
 
 def _index(records: list[str], tokenizer: Tokenizer) -> tuple[pa.Array, Block]:
     """The block's own word types, and its tokens as indices into them."""
-    sentences = list(tokenizer.sentences(records))
+    sentences = tokenizer.sentences(records)
     raw = split = _split(sentences)
-    if tokenizer.kind != "whitespace" or tokenizer.nfc:
-        split = _split([" ".join(tokenizer.tokenize(sentence)) for sentence in sentences])
     words = raw.flatten()
+    if tokenizer.kind == "sentencepiece":
+        split = _split([" ".join(tokenizer.tokenize(sentence)) for sentence in sentences])
+    elif tokenizer.kind == "words" or tokenizer.nfc:
+        distinct = words.dictionary_encode()
+        spaced = pa.array(tokenizer.tokenize_words(distinct.dictionary.to_pylist()), pa.string())
+        by_sentence = pa.ListArray.from_arrays(raw.offsets, spaced.take(distinct.indices))
+        split = _split(pc.binary_join(by_sentence, " "))
     letters = pc.sum(pc.binary_length(words)).as_py() or 0
     encoded = split.flatten().dictionary_encode()
     return encoded.dictionary, Block(
@@ -102,6 +123,6 @@ def _index(records: list[str], tokenizer: Tokenizer) -> tuple[pa.Array, Block]:
     )
 
 
-def _split(lines: list[str]) -> pa.ListArray:
+def _split(lines: list[str] | pa.Array) -> pa.ListArray:
     trimmed = pc.utf8_trim_whitespace(pa.array(lines, pa.string()))
     return pc.utf8_split_whitespace(trimmed.filter(pc.not_equal(trimmed, "")))

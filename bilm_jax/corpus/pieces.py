@@ -9,8 +9,9 @@ import numpy as np
 import sentencepiece
 
 from bilm_jax.corpus.seeds import Purpose, generator
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.paths import locate
+from bilm_jax.io.placeholders import refuse_placeholder
 from bilm_jax.text.sources import Source, names, read_all
 from bilm_jax.text.tokenizers import Tokenizer
 
@@ -22,10 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def read_pieces(path: str) -> bytes:
-    model = locate(path).read_bytes()
+    refuse_placeholder(model := locate(path).read_bytes(), path)
     try:
-        sentencepiece.SentencePieceProcessor(model_proto=model).encode("a")
-    except (RuntimeError, ValueError):
+        Tokenizer("sentencepiece", pieces=model).tokenize("a")
+    except DamagedError:
         raise BilmError(f"{path} is not a SentencePiece model. Name its .model file.") from None
     return model
 

@@ -1,21 +1,22 @@
-"""A prepared corpus on disk, opened without reading its tokens."""
+"""A prepared corpus on disk, whose tokens are mapped into memory."""
 
 import hashlib
 import logging
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.integrity import verify_once
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import PathLike, copy_file, exists, is_remote, locate, sha256
 from bilm_jax.text.characters import Spellings
-from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.tokenizers import Tokenizer, TokenizerEntry
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
 
 MANIFEST = "corpus.json"
@@ -58,6 +59,18 @@ class CorpusReport:
     """The words in it that are new."""
     dropped_words: int | None = None
     """The model's words for which `max_vocab` left no room."""
+
+
+class _File(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class CorpusManifest(TypedDict):
+    fingerprint: str
+    tokenizer: TokenizerEntry
+    report: CorpusReport
+    files: dict[str, _File]
 
 
 @dataclass(frozen=True)
@@ -120,16 +133,13 @@ def read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
 def seal(folder: Path, tokenizer: Tokenizer, report: CorpusReport) -> None:
     """Writes the manifest, which makes the files in `folder` a corpus."""
     tokenizer.save(folder)
-    entry, files = tokenizer.entry, {}
-    for path in sorted(folder.iterdir()):
-        files[path.name] = {"bytes": path.stat().st_size, "sha256": sha256(path)}
-    digests = "".join(str(file["sha256"]) for file in files.values())
-    fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:16]
-    content = {"fingerprint": fingerprint, "tokenizer": entry, "report": asdict(report)}
-    write_manifest(folder / MANIFEST, "corpus", content | {"files": files})
+    files = {x.name: _File(bytes=x.stat().st_size, sha256=sha256(x)) for x in folder.iterdir()}
+    content = {"fingerprint": _fingerprint(files), "tokenizer": tokenizer.entry}
+    details = {"report": asdict(report), "files": dict(sorted(files.items()))}
+    write_manifest(folder / MANIFEST, "corpus", content | details)
 
 
-def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
+def read_corpus_manifest(path: PathLike) -> CorpusManifest:
     location = locate(path)
     if not exists(location):
         raise BilmError(f"{path}: no such corpus. Make one with `bilm prepare TEXT --out {path}`.")
@@ -138,17 +148,17 @@ def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
             f"{path} is not a prepared corpus: it has no {MANIFEST}. "
             "Make one with `bilm prepare TEXT --out CORPUS`."
         )
-    return read_manifest(location / MANIFEST, "corpus")
+    manifest = read_manifest(location / MANIFEST, "corpus", CorpusManifest)
+    if _fingerprint(manifest["files"]) != manifest["fingerprint"]:
+        raise DamagedError(f"{location / MANIFEST} does not match its fingerprint. Restore it.")
+    return manifest
 
 
 def open_corpus(path: PathLike) -> Corpus:
     location, manifest = locate(path), read_corpus_manifest(path)
     folder = _cached(str(location), manifest) if is_remote(location) else Path(location)
     for name, file in manifest["files"].items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != file["bytes"]:
-            raise DamagedError(
-                f"{folder / name} is missing or has the wrong size. Copy or prepare it again."
-            )
+        verify_once(folder / name, file["sha256"])
     vocabulary = Vocabulary.load(folder)
     spellings = Spellings.of_lines(
         (folder / VOCABULARY_FILE).read_bytes() + (folder / RARE_WORDS_FILE).read_bytes()
@@ -160,7 +170,7 @@ def open_corpus(path: PathLike) -> Corpus:
     return Corpus(
         location=str(location),
         fingerprint=manifest["fingerprint"],
-        report=CorpusReport(**manifest["report"]),
+        report=manifest["report"],
         tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
         vocabulary=vocabulary,
         train=part("train"),
@@ -168,11 +178,16 @@ def open_corpus(path: PathLike) -> Corpus:
     )
 
 
+def _fingerprint(files: dict[str, _File]) -> str:
+    digests = "".join(files[name]["sha256"] for name in sorted(files))
+    return hashlib.sha256(digests.encode(errors="replace")).hexdigest()[:16]
+
+
 def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _cached(remote: str, manifest: dict[str, Any]) -> Path:
+def _cached(remote: str, manifest: CorpusManifest) -> Path:
     """A local copy, made once for all the processes of a host."""
 
     def copy(folder: Path) -> None:
@@ -182,4 +197,4 @@ def _cached(remote: str, manifest: dict[str, Any]) -> Path:
             if sha256(local) != file["sha256"]:
                 raise DamagedError(f"{remote}/{name} does not match its checksum.")
 
-    return cached_folder("corpora", Path(manifest["fingerprint"]).name, copy)
+    return cached_folder("corpora", manifest["fingerprint"], copy)

@@ -12,7 +12,7 @@ from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.bilm_tf_names import cell_name, from_bilm_tf
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_shapes, softmax_shapes
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.reader import read_lines
+from bilm_jax.text.reader import read_whole
 from bilm_jax.text.vocabulary import Vocabulary
 
 _CELL = r"RNN_(\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)"
@@ -90,9 +90,7 @@ def _hdf5_name(variable: str) -> str:
 
 def _read_vocabulary(path: Path) -> Vocabulary:
     """Line i names word i of bilm-tf's softmax, so no line may be corrected or moved."""
-    with path.open("rb") as file:
-        rows = [line.strip() for block in read_lines(file, str(path), "utf-8") for line in block]
-    rows = [row for row in rows if row != "!!!MAXTERMID"]
+    rows = [row for row in map(str.strip, read_whole(path, "utf-8")) if row != "!!!MAXTERMID"]
     if missing := [marker for marker in MARKERS if marker not in rows]:
         raise BilmError(f"{path} lacks {' '.join(missing)}, so bilm-tf did not train with it.")
     # bilm-tf gives a repeated word its last row. The rows that no word reaches get made-up names.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +43,14 @@ def to_bilm_tf(arrays: Mapping[str, np.ndarray]) -> Arrays:
     return theirs
 
 
-def from_bilm_tf(theirs: Mapping[str, np.ndarray], config: ModelConfig, mismatch: str) -> Arrays:
+def from_bilm_tf(theirs: Mapping[str, Any], config: ModelConfig, mismatch: str) -> Arrays:
     """Returns the dense weights under our names. If they do not fit `config`, the error begins with
     `mismatch`."""
     shapes, dim = dense_shapes(config), config.lstm.dim
-    blanks = {name: np.broadcast_to(np.int8(0), shape) for name, shape in shapes.items()}
-    dense = {name: x for name, x in theirs.items() if not name.startswith("softmax/")}
-    check_shapes(dense, {name: x.shape for name, x in to_bilm_tf(blanks).items()}, mismatch)
+    blanks = {name: np.empty(shape, []) for name, shape in shapes.items()}  # these take no memory
+    theirs = {name: x for name, x in theirs.items() if not name.startswith("softmax/")}
+    check_shapes(theirs, {name: x.shape for name, x in to_bilm_tf(blanks).items()}, mismatch)
+    theirs = {name: np.asarray(x, np.float32) for name, x in theirs.items()}
 
     def both(layer: int, part: str) -> np.ndarray:
         return np.stack([theirs[cell_name(d, layer, part)] for d in (0, 1)])
@@ -64,7 +66,7 @@ def from_bilm_tf(theirs: Mapping[str, np.ndarray], config: ModelConfig, mismatch
         ours[f"lstm{i}.bias"] = both(i, "B")
         if config.lstm.projects:
             ours[f"lstm{i}.projection"] = both(i, "W_P_0")
-    return {name: np.ascontiguousarray(x, np.float32) for name, x in ours.items()}
+    return {name: np.ascontiguousarray(x) for name, x in ours.items()}
 
 
 def _their_name(name: str) -> str:

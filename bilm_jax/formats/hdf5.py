@@ -1,90 +1,135 @@
 """ELMo's HDF5 weights and `options.json`, as bilm-tf and AllenNLP read them."""
 
+import contextlib
 import json
 import logging
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
+from typing_extensions import TypedDict
 
-from bilm_jax.config.bilm_tf import model_from_options, to_options
+from bilm_jax.config.bilm_tf import WORD_INPUT, model_from_options, to_options
+from bilm_jax.config.keys import frozen_differences
 from bilm_jax.config.loading import read_mapping
-from bilm_jax.config.schema import EncoderConfig, LSTMConfig, ModelConfig
+from bilm_jax.config.schema import Config, EncoderConfig, LSTMConfig, ModelConfig
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.bilm_tf_names import cell_name, from_bilm_tf, to_bilm_tf
-from bilm_jax.formats.stored_model import Arrays, StoredModel, check_shapes, start_shapes
-from bilm_jax.io.manifests import check_stamp, stamp
-from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.formats.hdf5_writer import create_hdf5
+from bilm_jax.formats.stored_model import History, StoredModel, check_shapes, start_shapes
+from bilm_jax.io.manifests import manifest_text, parse_manifest
+from bilm_jax.text.tokenizers import Tokenizer, TokenizerEntry
 
 WEIGHTS_FILE, OPTIONS_FILE = "weights.hdf5", "options.json"
 _OUR_ATTRIBUTE, _OUR_PIECES, _OUR_START = "bilm_jax", "bilm_jax_tokenizer", "bilm_jax_start/"
+_MOST_COMPRESSION = 20  # trained weights hardly compress
+
+Datasets = dict[str, h5py.Dataset]
 
 log = logging.getLogger(__name__)
 
 
+class _Ours(TypedDict):
+    options: dict[str, object]
+    tokenizer: TokenizerEntry
+    history: History
+
+
 def write_hdf5(model: StoredModel, folder: Path) -> None:
     """It also holds the options, tokenizer, history and start state, which others ignore."""
-    options = to_options(model.config)
+    options, arrays = to_options(model.config), to_bilm_tf(model.weights)
     ours = {"options": options, "tokenizer": model.tokenizer.entry, "history": model.history}
-    with h5py.File(folder / WEIGHTS_FILE, "w") as file:
-        start = {_OUR_START + name: array for name, array in model.start.items()}
-        for name, array in (to_bilm_tf(model.weights) | start).items():
+    arrays |= {_OUR_START + name: array for name, array in model.start.items()}
+    if model.tokenizer.pieces is not None:
+        arrays[_OUR_PIECES] = np.frombuffer(model.tokenizer.pieces, np.uint8)
+    with create_hdf5(folder / WEIGHTS_FILE) as (file, check):
+        file.attrs[_OUR_ATTRIBUTE] = manifest_text("export", ours)
+        for name, array in arrays.items():
             file.create_dataset(name, data=array, fletcher32=True)
-        file.attrs[_OUR_ATTRIBUTE] = json.dumps(stamp("export", ours))
-        if model.tokenizer.pieces is not None:
-            file[_OUR_PIECES] = np.frombuffer(model.tokenizer.pieces, np.uint8)
+            check()
     (folder / OPTIONS_FILE).write_text(json.dumps(options, indent=2) + "\n")
 
 
-def read_hdf5(weights: Path, options: Path | None) -> StoredModel:
-    arrays, attribute = _read_file(weights)
-    pieces = arrays.pop(_OUR_PIECES, None)
-    start = {
-        x.removeprefix(_OUR_START): arrays.pop(x) for x in [*arrays] if x.startswith(_OUR_START)
-    }
-    if "char_embed" not in arrays:
-        raise BilmError(f"{weights} holds no ELMo weights: it has no dataset 'char_embed'.")
-    ours = check_stamp("export", json.loads(attribute), weights) if attribute else {}
-    if options or ours:
-        content = read_mapping(options) if options else ours["options"]
-        config = model_from_options(content, str(options or weights))
-    else:
-        config = _infer_config(arrays, weights)
-    mismatch = f"{options or 'The inferred architecture'} does not match the weights in {weights}"
-    if start:
-        check_shapes(start, start_shapes(config), mismatch)
-    return StoredModel(
-        name=str(weights),
-        config=config,
-        weights=from_bilm_tf(arrays, config, mismatch),
-        tokenizer=Tokenizer(
-            **ours.get("tokenizer", {}), pieces=None if pieces is None else pieces.tobytes()
-        ),
-        history=ours.get("history", {}),
-        start=start,
-    )
+def read_hdf5(weights: Path, options: Path | None, options_rule: bool = False) -> StoredModel:
+    """Options must agree with any that the file itself holds, unless `options_rule`. No dataset is
+    read before its shape has been checked."""
+    with _open(weights) as file:
+        datasets, attribute = _datasets(file), file.attrs.get(_OUR_ATTRIBUTE)
+        pieces = datasets.pop(_OUR_PIECES, None)
+        start = {x: datasets.pop(x) for x in [*datasets] if x.startswith(_OUR_START)}
+        start = {name.removeprefix(_OUR_START): x for name, x in start.items()}
+        if "char_embed" not in datasets:
+            if any(name.startswith("RNN_0/") for name in datasets):
+                raise BilmError(f"{weights} has no dataset 'char_embed', so {WORD_INPUT}")
+            raise BilmError(f"{weights} holds no ELMo weights: it has no dataset 'char_embed'.")
+        ours = None
+        if attribute is not None or start or pieces is not None:
+            ours = parse_manifest(str(attribute), "export", _Ours, weights)
+        config = _config(weights, datasets, options, None if options_rule else ours)
+        mismatch = f"{options or 'The architecture'} does not match the weights in {weights}"
+        if start:
+            check_shapes(start, start_shapes(config), mismatch)
+        tokenizer = Tokenizer(**ours["tokenizer"]) if ours else Tokenizer()
+        return StoredModel(
+            name=str(weights),
+            config=config,
+            weights=from_bilm_tf(datasets, config, mismatch),
+            tokenizer=replace(tokenizer, pieces=None if pieces is None else pieces[...].tobytes()),
+            history=ours["history"] if ours else {},
+            start={name: np.asarray(x, np.float32) for name, x in start.items()},
+        )
 
 
-def _read_file(path: Path) -> tuple[Arrays, str | None]:
-    arrays = {}
-
-    def visit(name: str, node: h5py.HLObject) -> None:
-        if isinstance(node, h5py.Dataset):
-            # bilm-tf's dump leaves the layer out of the names of a one-layer model.
-            arrays[name.replace("/RNN/LSTMCell/", "/RNN/MultiRNNCell/Cell0/LSTMCell/")] = node[...]
-
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
-            file.visititems(visit)
-            return arrays, file.attrs.get(_OUR_ATTRIBUTE)
-    except (OSError, RuntimeError, KeyError) as error:
+            yield file
+    except BilmError:
+        raise
+    except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:  # all are h5py's
         raise DamagedError(
             f"{path} is truncated, damaged or not HDF5: {error}. Download or copy it again."
         ) from None
 
 
-def _infer_config(arrays: Arrays, path: Path) -> ModelConfig:
+def _datasets(file: h5py.File) -> Datasets:
+    """All but a softmax, which this format's readers never use."""
+    datasets = {}
+
+    def visit(name: str, node: h5py.HLObject) -> None:
+        if isinstance(node, h5py.Dataset) and not name.startswith("softmax/"):
+            if node.nbytes > _MOST_COMPRESSION * file.id.get_filesize():
+                raise BilmError(
+                    f"{file.filename} is far too small to hold its dataset '{name}', of "
+                    f"{node.nbytes:,} bytes."
+                )
+            # bilm-tf's dump leaves the layer out of the names of a one-layer model.
+            datasets[name.replace("/RNN/LSTMCell/", "/RNN/MultiRNNCell/Cell0/LSTMCell/")] = node
+
+    file.visititems(visit)
+    return datasets
+
+
+def _config(
+    path: Path, datasets: Datasets, options: Path | None, ours: _Ours | None
+) -> ModelConfig:
+    own = model_from_options(ours["options"], str(path)) if ours else None
+    if not options:
+        return own or _infer_config(datasets, path)
+    given = model_from_options(read_mapping(options), str(options))
+    if own and (differences := frozen_differences(Config(model=own), Config(model=given), "it")):
+        raise BilmError(
+            f"{options} does not match the options that {path} was exported with: "
+            f"{'; '.join(differences)}. Restore that file or, to insist, name it with --options."
+        )
+    return given
+
+
+def _infer_config(arrays: Datasets, path: Path) -> ModelConfig:
     def count(pattern: str) -> int:
         return sum(bool(re.fullmatch(pattern, name)) for name in arrays)
 

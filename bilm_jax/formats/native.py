@@ -1,17 +1,19 @@
 """The native export: safetensors and JSON, with a checksum for every file."""
 
-from functools import partial
+import os
+import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
+from typing_extensions import TypedDict
 
-from bilm_jax.config.keys import flatten, override
-from bilm_jax.config.schema import Config
+from bilm_jax.config.schema import ModelConfig
 from bilm_jax.errors import DamagedError
 from bilm_jax.formats.stored_model import (
     Arrays,
+    History,
     Shape,
     StoredModel,
     check_shapes,
@@ -19,14 +21,22 @@ from bilm_jax.formats.stored_model import (
     softmax_shapes,
     start_shapes,
 )
+from bilm_jax.io.integrity import verified
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import sha256
-from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer
+from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
 
 MANIFEST = "model.json"
 WEIGHTS_FILE, SOFTMAX_FILE = "weights.safetensors", "softmax.safetensors"
 START_FILE = "start.safetensors"
+
+
+class _Manifest(TypedDict):
+    model: ModelConfig
+    tokenizer: TokenizerEntry
+    history: History
+    sha256: dict[str, str]
 
 
 def write_native(model: StoredModel, folder: Path) -> None:
@@ -48,13 +58,19 @@ def write_native(model: StoredModel, folder: Path) -> None:
 
 
 def read_native(folder: Path) -> StoredModel:
-    manifest = read_manifest(folder / MANIFEST, "export")
-    config = override(Config(), flatten({"model": manifest["model"]}), str(folder / MANIFEST)).model
+    if not (folder / MANIFEST).is_file():
+        raise DamagedError(f"{folder / MANIFEST} is missing. Restore it from a copy.")
+    manifest = read_manifest(folder / MANIFEST, "export", _Manifest)
+    config, checksums = manifest["model"], manifest["sha256"]
 
-    checked = partial(checked_file, folder, manifest=manifest)
+    def checked(name: str) -> Path:
+        return verified(folder / name, checksums.get(name))
+
+    def has(name: str) -> bool:
+        return name in checksums or (folder / name).exists()
 
     def read(name: str, shapes: dict[str, Shape]) -> Arrays:
-        arrays = load_file(checked(name))
+        arrays = load_arrays(checked(name))
         check_shapes(arrays, shapes, f"{folder / MANIFEST} does not match {name}")
         return arrays
 
@@ -62,7 +78,7 @@ def read_native(folder: Path) -> StoredModel:
         vocabulary = Vocabulary.load(checked(VOCABULARY_FILE).parent)
         return vocabulary, read(SOFTMAX_FILE, softmax_shapes(config, len(vocabulary)))
 
-    if MODEL_FILE in manifest["sha256"]:
+    if manifest["tokenizer"]["kind"] == "sentencepiece":
         checked(MODEL_FILE)
     return StoredModel(
         name=str(folder),
@@ -70,20 +86,23 @@ def read_native(folder: Path) -> StoredModel:
         weights=read(WEIGHTS_FILE, dense_shapes(config)),
         tokenizer=Tokenizer.load(folder, manifest["tokenizer"]),
         history=manifest["history"],
-        read_softmax=read_softmax if SOFTMAX_FILE in manifest["sha256"] else None,
-        start=read(START_FILE, start_shapes(config)) if START_FILE in manifest["sha256"] else {},
+        read_softmax=read_softmax if has(SOFTMAX_FILE) else None,
+        start=read(START_FILE, start_shapes(config)) if has(START_FILE) else {},
     )
 
 
-def checked_file(folder: Path, name: str, manifest: dict[str, Any]) -> Path:
-    if not (folder / name).is_file() or sha256(folder / name) != manifest["sha256"][name]:
-        raise DamagedError(
-            f"{folder / name} is missing, truncated or damaged: it does not match its "
-            "checksum. Copy or export the model again."
-        )
-    return folder / name
+def load_arrays(path: Path) -> Arrays:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise DamagedError(f"{path} is not a safetensors file: {error}") from None
 
 
 def save_arrays(arrays: Arrays, path: Path) -> None:
-    save_file({name: np.asarray(x, order="C") for name, x in arrays.items()}, path)
+    try:
+        save_file({name: np.asarray(x, order="C") for name, x in arrays.items()}, path)
+    except SafetensorError as error:
+        if not (code := re.search(r"os error (\d+)", str(error))):  # its only trace of the errno
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

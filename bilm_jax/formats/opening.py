@@ -8,6 +8,14 @@ from bilm_jax.errors import BilmError
 from bilm_jax.formats import bilm_tf_checkpoint, fetching, hdf5, native
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.io.paths import PathLike, exists, is_remote, locate
+from bilm_jax.io.placeholders import refuse_placeholder
+from bilm_jax.text.reader import COMPRESSED
+
+_NOT_WEIGHTS = {
+    COMPRESSED + rb"|.{257}ustar": "a tar archive or a compressed file. Unpack it, and name the "
+    "folder or file that comes out. Only zip archives are read as they are",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Download the raw file that it links to",
+}
 
 
 def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel:
@@ -19,7 +27,7 @@ def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel
         name = f"{published[name]}_weights.hdf5"
     if is_url(name):
         path, beside = fetching.fetch_url(name)
-        return _open_file(path, given or beside)
+        return _open_file(path, given or beside, options_rule=bool(given))
     if not exists(location := locate(name)):
         raise BilmError(
             f"{name}: no such model. Name a run, an export, a folder, file or URL of ELMo "
@@ -29,7 +37,7 @@ def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel
     if given:
         if path.suffix not in (".hdf5", ".h5"):
             raise BilmError(f"{name} is not an .hdf5 file, so it takes no separate options.")
-        return hdf5.read_hdf5(path, given)
+        return _open_file(path, given, options_rule=True)
     return _open_folder(path, name) if path.is_dir() else _open_file(path, _options_beside(path))
 
 
@@ -42,14 +50,17 @@ def is_url(model: PathLike) -> bool:
     return re.match(r"https?://", os.fspath(model)) is not None
 
 
-def _open_file(path: Path, options: Path | None) -> StoredModel:
+def _open_file(path: Path, options: Path | None, options_rule: bool = False) -> StoredModel:
     with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    if is_zip:
+        refuse_placeholder(head := file.read(512), path)
+    if head.startswith(b"PK"):
         return _open_folder(fetching.unzip(path), str(path))
+    for signature, problem in _NOT_WEIGHTS.items():
+        if re.match(signature, head, re.DOTALL):
+            raise BilmError(f"{path} is {problem}.")
     if path.suffix in (".json", ".safetensors", ".onnx", ".pkl", ".index"):
         raise BilmError(f"{path} is one part of a model. Name its folder.")
-    return hdf5.read_hdf5(path, options)
+    return hdf5.read_hdf5(path, options, options_rule)
 
 
 def _open_folder(folder: Path, name: str) -> StoredModel:
@@ -61,7 +72,7 @@ def _open_folder(folder: Path, name: str) -> StoredModel:
     if bilm_tf_checkpoint.checkpoint_steps(folder):
         return bilm_tf_checkpoint.read_bilm_tf(folder)
     if len(weights) == 1:
-        return hdf5.read_hdf5(weights[0], _options_beside(weights[0]))
+        return _open_file(weights[0], _options_beside(weights[0]))
     if len(entries) == 1 and entries[0].is_dir():
         return _open_folder(entries[0], name)
     if weights:

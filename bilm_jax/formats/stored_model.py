@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt, with_config
+from typing_extensions import TypedDict
 
 from bilm_jax.config.schema import ModelConfig
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.text.characters import CHARACTERS
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import Vocabulary
@@ -17,10 +19,19 @@ Arrays = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 
 
+@with_config(extra="allow")
+class CorpusSizes(TypedDict):
+    """A corpus's report, of which runs depend on these fields."""
+
+    sentences: PositiveInt
+    words: PositiveInt
+    vocabulary: PositiveInt
+
+
 class CorpusRecord(TypedDict):
     name: str
     fingerprint: str
-    report: dict[str, int]
+    report: CorpusSizes
 
 
 class Ancestor(TypedDict):
@@ -44,7 +55,7 @@ class History(TypedDict, total=False):
 
     config: dict[str, object]
     corpus: CorpusRecord
-    step: int
+    step: NonNegativeInt
     heldout_perplexity: float | None
     lineage: list[Ancestor]
     """The runs and models that it came from, the oldest first."""
@@ -67,6 +78,19 @@ class StoredModel:
     read_accumulators: Callable[[], Arrays] | None = None
     start: Arrays = field(default_factory=dict)
     """An LSTM state that training reached, with the names of `start_shapes`; or nothing."""
+
+    def __post_init__(self) -> None:
+        check_finite(self.weights | self.start, self.name)
+
+    def softmax(self) -> tuple[Vocabulary, Arrays]:
+        if self.read_softmax is None:
+            raise BilmError(
+                f"{self.name} has no softmax, so it can embed text but not score it. "
+                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
+            )
+        vocabulary, arrays = self.read_softmax()
+        check_finite(arrays, self.name)
+        return vocabulary, arrays
 
 
 def dense_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -112,11 +136,18 @@ def softmax_shapes(config: ModelConfig, words: int) -> dict[str, Shape]:
     return {"softmax.table": (words, config.lstm.dim), "softmax.bias": (words,)}
 
 
-def check_shapes(
-    arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape], mismatch: str
-) -> None:
+def check_finite(arrays: Arrays, owner: object) -> None:
+    for name, x in arrays.items():
+        if not np.isfinite([x.min(), x.max()]).all():
+            raise DamagedError(
+                f"{owner}: {name} holds a NaN or an infinity, so the model is damaged or has "
+                "diverged. Use another copy or an earlier checkpoint."
+            )
+
+
+def check_shapes(arrays: Mapping[str, Any], shapes: Mapping[str, Shape], mismatch: str) -> None:
     """Refuses arrays of other names or shapes, with an error that begins with `mismatch`."""
     for name in sorted(shapes.keys() | arrays.keys()):
-        found = tuple(arrays[name].shape) if name in arrays else "absent"
+        found = arrays[name].shape if name in arrays else "absent"
         if found != (expected := shapes.get(name, "absent")):
             raise BilmError(f"{mismatch}: {name} should be {expected}, but is {found}.")

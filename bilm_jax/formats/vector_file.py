@@ -1,53 +1,63 @@
 """An HDF5 file of vectors that appears only when whole, and whose writing can be resumed.
 
 A kill can ruin an open HDF5 file. So lines are written to small part files, each closed and
-renamed when full, and the parts are joined at the end.
+renamed when full, and the parts are joined at the end. They stay until the whole file is there.
 """
 
-import shutil
+import re
 import time
+import zipfile
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-import h5py
 import numpy as np
 from filelock import FileLock, Timeout
 
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.formats.hdf5_writer import create_hdf5
 
 POOLED_DATASET = "sentences"
 PART_BYTES, PART_SECONDS = 128 << 20, 30
+_JOB, _PART, _DRAFT = r"[0-9a-f]{64}", r"\d{12}-\d{12}\.npz", r"draft|joined\.hdf5"
 
 
 class VectorFile:
     """Dataset `str(i)` for line i or, given the number of `rows`, one matrix with a row a line.
 
-    `job` identifies the model, text and options: parts left by another job are refused.
+    `job` is a SHA-256 of the model, text and options: parts left by another job are refused.
     """
 
     def __init__(self, path: Path, job: str, sample: np.ndarray, rows: int | None) -> None:
         self._path, self._sample, self._rows = path, sample, rows
         self._folder = path.with_name(f"{path.name}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
+        names = {entry.name for entry in self._folder.iterdir()} - {"lock"}
+        if names and not any(re.fullmatch(_JOB, name) for name in names):
+            raise BilmError(
+                f"{self._folder} is in the way: `embed` keeps its unfinished work under that name. "
+                "Move it, or choose another --out."
+            )
         self._lock = FileLock(self._folder / "lock", timeout=0)
         try:
             self._lock.acquire()
         except Timeout:
             raise BilmError(f"Another job is writing {path}. Choose another --out.") from None
-        self._parts = sorted(self._folder.glob("*.npz"))
-        if self._parts and not (self._folder / job).exists():
+        found = sorted(x for x in self._folder.iterdir() if re.fullmatch(_PART, x.name))
+        if found and not (self._folder / job).exists():
             self._lock.release()
             raise BilmError(
                 f"{self._folder} holds unfinished work for another model, text or options. "
                 "Finish that job, remove the folder, or choose another --out."
             )
         (self._folder / job).touch()
-        # Parts are taken in from the first, so a gap means that a join was cut short.
-        if self._parts and _span(self._parts[0])[0] != 0:
-            for part in self._parts:
+        self._remove(_DRAFT)
+        self._parts: list[Path] = []
+        for part in found:  # what follows a missing part is written again
+            if _span(part)[0] == (_span(self._parts[-1])[1] if self._parts else 0):
+                self._parts.append(part)
+            else:
                 part.unlink()
-            self._parts = []
         self.lines = _span(self._parts[-1])[1] if self._parts else 0
         self.bytes_written = sum(part.stat().st_size for part in self._parts)
         self._waiting: list[np.ndarray] = []
@@ -71,9 +81,12 @@ class VectorFile:
             if kind is None:
                 self._join()
         finally:
+            self._remove(_DRAFT)
             self._lock.release()
         if kind is None or not self._parts:
-            shutil.rmtree(self._folder)
+            self._remove(f"{_PART}|{_JOB}|lock")
+            if not any(self._folder.iterdir()):
+                self._folder.rmdir()
 
     def _flush(self) -> None:
         if self._waiting:
@@ -89,28 +102,34 @@ class VectorFile:
 
     def _join(self) -> None:
         draft = self._folder / "joined.hdf5"
-        # With room for both, the parts stay until the end, and even the join can be interrupted.
-        size = sum(part.stat().st_size for part in self._parts)
-        tight = shutil.disk_usage(self._folder).free < 1.5 * size
-        with h5py.File(draft, "w") as file:
+        with create_hdf5(draft) as (file, check):
             if self._rows is not None:
-                file.create_dataset(
-                    POOLED_DATASET, (self._rows, self._sample.size), self._sample.dtype
-                )
+                shape = self._rows, self._sample.size
+                file.create_dataset(POOLED_DATASET, shape, self._sample.dtype)
             for part in self._parts:
-                first, end = _span(part)
-                with np.load(part) as content:
-                    joined, sizes = content["joined"], content["sizes"]
+                (first, end), (joined, sizes) = _span(part), _read(part)
                 if self._rows is not None:
                     file[POOLED_DATASET][first:end] = joined.reshape(end - first, -1)
-                else:
-                    for line, x in enumerate(
-                        np.split(joined, np.cumsum(sizes)[:-1], axis=1), first
-                    ):
-                        file[str(line)] = x
-                if tight:
-                    part.unlink()
+                    check()
+                    continue
+                for line, x in enumerate(np.split(joined, np.cumsum(sizes)[:-1], axis=1), first):
+                    file[str(line)] = x
+                    check()
         draft.replace(self._path)
+
+    def _remove(self, pattern: str) -> None:
+        for entry in self._folder.iterdir():
+            if re.fullmatch(pattern, entry.name):
+                entry.unlink()
+
+
+def _read(part: Path) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        with part.open("rb") as file, np.load(file) as content:
+            return content["joined"], content["sizes"]
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        part.unlink()
+        raise DamagedError(f"{part} was damaged. Run the same command to make it again.") from None
 
 
 def _span(part: Path) -> tuple[int, int]:

@@ -54,14 +54,14 @@ def embed_to_file(
             digest.update(" ".join([*sentence, "\n"]).encode())
             lines, tokens = lines + 1, tokens + len(sentence)
             check_length(len(sentence), f"{names(sources)}: line {lines}")
-        for name in sorted(model.stored.weights):
-            digest.update(zlib.crc32(model.stored.weights[name].data).to_bytes(4))
+        for _, array in sorted((model.stored.weights | model.stored.start).items()):
+            digest.update(zlib.crc32(array.data).to_bytes(4))
         size = lines * sample.nbytes if pooled else tokens * sample.nbytes
         size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
         log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
 
         with VectorFile(path, digest.hexdigest(), sample, lines if pooled else None) as file:
-            _check_disk(path, size - file.bytes_written)
+            _check_disk(path, 2 * size - file.bytes_written)
             sentences = tokenized_lines(model, sources)
             done = sum(map(len, itertools.islice(sentences, file.lines)))
             if file.lines:
@@ -84,7 +84,8 @@ def embed_to_file(
 def _check_disk(path: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise BilmError(
-            f"{path} needs about {_readable(needed)}, but its disk has {_readable(free)} free. "
+            f"{path} needs about {_readable(needed)}, for the file and the parts that it is joined "
+            f"from, but its disk has {_readable(free)} free. "
             "Choose another disk, or write less with --dtype float16, --layers or --pool mean."
         )
 

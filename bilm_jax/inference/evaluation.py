@@ -14,7 +14,7 @@ from tqdm import tqdm
 from bilm_jax.corpus.indexing import Indexer
 from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.corpus.store import PartWriter, read_part
-from bilm_jax.errors import BilmError, require_choice, require_positive
+from bilm_jax.errors import BilmError, require_at_most, require_choice, require_positive
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.inference.reader import StatePolicy
 from bilm_jax.inference.scoring import Scorer, perplexities, target_ids
@@ -66,8 +66,7 @@ def evaluate(
 ) -> Evaluation:
     require_choice("state", state, get_args(StatePolicy))
     require_positive(streams=streams)
-    if streams > _MAX_STREAMS:
-        raise BilmError(f"--streams is {streams:,}, more than the limit of {_MAX_STREAMS:,}.")
+    require_at_most(_MAX_STREAMS, streams=streams)
     if not (sources := find_sources(text := as_list(text), reading)):
         raise BilmError("There is no text to evaluate. Name at least one source.")
     measure = partial(_measure, model, vocabulary, scorer, state, streams)
@@ -97,20 +96,19 @@ def _measure(
     streams: int,
     sources: Sequence[Source],
 ) -> Evaluation:
-    indexer, spaced_words, spaced_bytes, unknown = Indexer(model.tokenizer), 0, 0, 0
+    indexer, spaced_words, spaced_bytes = Indexer(model.tokenizer), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
-        writer, known = PartWriter(Path(scratch), "text"), np.empty(0, bool)
+        writer = PartWriter(Path(scratch), "text")
         for block in indexer.index(read_all(sources)):
             writer.append(block.tokens, block.lengths)
-            new = [word in vocabulary.index for word in list(indexer.ids)[len(known) :]]
-            known = np.concatenate([known, np.array(new, bool)])
-            unknown += int(np.count_nonzero(~known[block.tokens]))
             spaced_words += block.spaced_words
             spaced_bytes += block.spaced_bytes
         if not writer.sentences:
             raise BilmError(f"{names(sources)}: the text is empty; it has no words.")
         spellings, markers = Spellings.of(list(indexer.ids)), (indexer.ids[BOS], indexer.ids[EOS])
         text = Sentences(*read_part(Path(scratch), "text"), spellings, *markers)
+        known = np.array([word in vocabulary.index for word in indexer.ids])
+        unknown = text.words - int(np.count_nonzero(known[text.tokens]))
         with tqdm(
             desc="Scoring", total=2 * text.targets, unit=" targets", unit_scale=True, disable=None
         ) as bar:

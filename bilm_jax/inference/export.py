@@ -12,11 +12,10 @@ import numpy as np
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats import hdf5, native
 from bilm_jax.formats.stored_model import Arrays, StoredModel, describe_lineage
-from bilm_jax.inference.model import Model, Start
+from bilm_jax.inference.model import Model, Start, load
 from bilm_jax.inference.zero_start import ZeroStartCost, zero_start_cost
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike, locate
-from bilm_jax.runs.opening import open_model
 from bilm_jax.text.sentence_lists import batch_to_ids
 
 Format = Literal["native", "hdf5", "onnx"]
@@ -24,6 +23,7 @@ Format = Literal["native", "hdf5", "onnx"]
 
 _LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "model.onnx"}
 _ONNX_TOLERANCE = 1e-4
+_SAMPLE = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
 
 log = logging.getLogger(__name__)
 
@@ -57,17 +57,17 @@ def export(
     require_choice("state", state, get_args(Start))
     if isinstance(model, Model) and step is not None:
         raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
-    stored = model.stored if isinstance(model, Model) else open_model(model, step)
-    write_export(stored, out, format, softmax, state)
-    return Export(str(locate(out)), stored.name)
+    loaded = model if isinstance(model, Model) else load(model, step)
+    _write(loaded, out, format, softmax, state)
+    return Export(str(locate(out)), loaded.stored.name)
 
 
-def write_export(
-    model: StoredModel, out: PathLike, kind: Format, softmax: bool = True, state: Start = "warm"
-) -> None:
-    cost = zero_start_cost(Model(model)) if kind == "hdf5" else None
+def _write(loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Start) -> None:
+    model = loaded.stored
+    loaded.embed(_SAMPLE)  # which refuses a model whose vectors are not finite
+    cost = zero_start_cost(loaded) if kind == "hdf5" else None
     keep = softmax and kind == "native" and model.read_softmax
-    model = replace(model, read_softmax=cache(keep) if keep else None)
+    model = replace(model, read_softmax=cache(model.softmax) if keep else None)
     with new_folder(out, _LAST_FILES[kind]) as folder:
         if kind == "native":
             native.write_native(model, folder)
@@ -76,7 +76,7 @@ def write_export(
             hdf5.write_hdf5(model, folder)
             _compare(model, hdf5.read_hdf5(folder / hdf5.WEIGHTS_FILE, folder / hdf5.OPTIONS_FILE))
         else:
-            _export_onnx(model, folder, state)
+            _export_onnx(loaded, folder, state)
         label = f"onnx, from the {state} state" if kind == "onnx" else kind
         (folder / "README.md").write_text(model_card(model, label, cost), "utf-8")
     if cost and cost.is_large:
@@ -127,21 +127,20 @@ def _quoted(name: str) -> str:
     return "`" + "".join(c if c.isalnum() or c in "._-" else " " for c in name) + "`"
 
 
-def _export_onnx(model: StoredModel, folder: Path, state: Start) -> None:
+def _export_onnx(loaded: Model, folder: Path, state: Start) -> None:
     try:
         import onnxruntime
 
         from bilm_jax.formats.onnx import MODEL_FILE, write_onnx
     except ImportError as error:
         raise BilmError(f"Exporting to ONNX needs the `onnx` extra: {error}") from None
-    loaded = Model(model)
+    model = loaded.stored
     write_onnx(model.config, model.weights, loaded.reader.start_state(state), folder)
     model.tokenizer.save(folder)
-    sentences = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
-    ids = batch_to_ids(sentences, model.config.encoder.max_characters)
+    ids = batch_to_ids(_SAMPLE, model.config.encoder.max_characters)
     session = onnxruntime.InferenceSession(folder / MODEL_FILE, providers=["CPUExecutionProvider"])
     (theirs,) = session.run(["embeddings"], {"character_ids": ids})
-    for padded, ours in zip(theirs, loaded.embed(sentences, state), strict=True):
+    for padded, ours in zip(theirs, loaded.embed(_SAMPLE, state), strict=True):
         if not np.allclose(padded[:, : ours.shape[1]], ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
             raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
 

@@ -106,7 +106,7 @@ class Model:
         require_choice("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
         chosen, blocks = self._chosen(layers), _blocks(checked_sentences(sentences))
         return (
-            self._pooled(vectors, tokens, pool).astype(dtype)
+            self._finite(self._pooled(vectors, tokens, pool).astype(dtype))
             for block in blocks
             for tokens, vectors in zip(block, self._vectors(block, state, chosen), strict=True)
         )
@@ -125,7 +125,7 @@ class Model:
         def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
             text = Sentences.of(block)
             for entries in scorer.log_probabilities(text, target_ids(vocabulary, text), state):
-                yield entries if entries.shape[1] > 1 else entries[:, :0]
+                yield self._finite(entries) if entries.shape[1] > 1 else entries[:, :0]
 
         return (one for block in _blocks(checked_sentences(sentences)) for one in scores(block))
 
@@ -150,16 +150,19 @@ class Model:
     @cached_property
     def _scoring(self) -> tuple[Vocabulary, Scorer]:
         """The softmax is most of a model and embedding needs none of it, so it is loaded late."""
-        if self.stored.read_softmax is None:
-            raise BilmError(
-                f"{self.stored.name} has no softmax, so it can embed text but not score it. "
-                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
-            )
-        vocabulary, arrays = self.stored.read_softmax()
+        vocabulary, arrays = self.stored.softmax()
         table = TableLayout(make_mesh(jax.local_devices()), len(vocabulary))
         shards = weights.stored({name: table.place(array) for name, array in arrays.items()})
         softmax = Softmax(shards, len(vocabulary), self.stored.config.lstm.dim)
         return vocabulary, Scorer(self.reader, FullSoftmax(softmax, table, self.reader.compute))
+
+    def _finite(self, results: np.ndarray) -> np.ndarray:
+        if not np.isfinite(results).all():
+            raise BilmError(
+                f"{self.stored.name} gives numbers beyond the range of {results.dtype}. Its "
+                "weights are huge, so it may be damaged."
+            )
+        return results
 
     def _chosen(self, layers: Sequence[int] | None) -> list[int]:
         chosen = list(range(self.layers) if layers is None else layers)

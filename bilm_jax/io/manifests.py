@@ -1,15 +1,22 @@
 """The version of everything that is stored, and the JSON manifest that states it."""
 
+import hashlib
 import json
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 from etils import epath
+from pydantic import TypeAdapter, ValidationError
 
 from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.io.documents import parse_json
 from bilm_jax.io.paths import PathLike, read_file, replace_file
+from bilm_jax.io.placeholders import refuse_placeholder
 from bilm_jax.version import __version__
 
 VERSIONS = {"corpus": 1, "run": 2, "checkpoint": 1, "export": 2, "task model": 1, "tpu job": 1}
+
+Schema = TypeVar("Schema")
 
 
 def stamp(kind: str, content: dict[str, Any]) -> dict[str, Any]:
@@ -32,15 +39,45 @@ def check_stamp(kind: str, content: Any, where: object) -> dict[str, Any]:
     return content
 
 
-def write_manifest(path: PathLike, kind: str, content: dict[str, Any]) -> None:
-    text = json.dumps(stamp(kind, content), indent=2) + "\n"
-    replace_file(epath.Path(path), text.encode())
+def digest(content: object) -> str:
+    """A checksum of JSON values, which does not depend on how they were laid out."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def read_manifest(path: PathLike, kind: str) -> dict[str, Any]:
-    stored = read_file(path)
+def manifest_text(kind: str, content: dict[str, Any]) -> str:
+    stamped = stamp(kind, content)
+    return json.dumps(stamped | {"checksum": digest(stamped)}, indent=2) + "\n"
+
+
+def parse_manifest(text: str | bytes, kind: str, schema: type[Schema], where: object) -> Schema:
+    """Checks the version, the schema and, unless an earlier release left it out, the checksum."""
     try:
-        content = json.loads(stored)
+        content = parse_json(text)
     except ValueError as error:
-        raise DamagedError(f"{path} is damaged: {error}. Restore it from a copy.") from None
-    return check_stamp(kind, content, path)
+        raise DamagedError(f"{where} is damaged: {error}. Restore it from a copy.") from None
+    checksum = check_stamp(kind, content, where).pop("checksum", None)
+    try:
+        manifest = _adapter(schema).validate_python(content)
+    except ValidationError as error:
+        key, problem = ".".join(map(str, (first := error.errors()[0])["loc"])), first["msg"].lower()
+        raise DamagedError(
+            f"{where} is damaged at '{key}': {problem}. Restore it from a copy."
+        ) from None
+    if checksum not in (None, digest(content)):
+        raise DamagedError(
+            f"{where} does not match its checksum. Restore it from a copy or, if you edited it on "
+            "purpose, remove its key 'checksum'."
+        )
+    return manifest
+
+
+def write_manifest(path: PathLike, kind: str, content: dict[str, Any]) -> None:
+    replace_file(epath.Path(path), manifest_text(kind, content).encode())
+
+
+def read_manifest(path: PathLike, kind: str, schema: type[Schema]) -> Schema:
+    refuse_placeholder(stored := read_file(path), path)
+    return parse_manifest(stored, kind, schema, path)
+
+
+_adapter: Any = cache(TypeAdapter)

@@ -11,13 +11,14 @@ from bilm_jax.config.schema import Config
 from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError, is_out_of_memory
-from bilm_jax.formats.stored_model import count_parameters
+from bilm_jax.formats.stored_model import count_parameters, dense_shapes
 from bilm_jax.launch import timing
 from bilm_jax.launch.arithmetic import count_collectives, count_memory, updated_weights
 from bilm_jax.launch.compiled import compile_step, memory_needed
 from bilm_jax.launch.hlo import Collective, Program
 from bilm_jax.launch.targets import Target
 from bilm_jax.ops.compute import Compute, compute_for
+from bilm_jax.optim import build_optimizer
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.settings import check_devices, check_negatives, settle
 from bilm_jax.training.shape import BatchShape, Sampler
@@ -142,8 +143,10 @@ def _compile(
 
 
 def _compute_seconds(shape: BatchShape, target: Target) -> float:
-    passes = count_parameters(shape.config.model) * shape.config.cluster.microbatches
-    flops = shape.flops / shape.devices
+    config, chips = shape.config, shape.devices
+    passes = count_parameters(config.model) * config.cluster.microbatches
+    flops = shape.flops / chips
+    flops += build_optimizer(config.optimizer).flops(dense_shapes(config.model), chips)
     return timing.compute_seconds(target.chip, flops, passes, updated_weights(shape))
 
 

@@ -1,11 +1,11 @@
 """What a TPU job keeps in its run's folder, from which any machine can follow it or stop it."""
 
-import json
 import re
 from dataclasses import asdict, dataclass, field
 
-from bilm_jax.errors import DamagedError
-from bilm_jax.io.manifests import check_stamp, stamp
+from typing_extensions import TypedDict
+
+from bilm_jax.io.manifests import manifest_text, parse_manifest
 from bilm_jax.launch.gcloud import download, upload
 from bilm_jax.launch.slices import Slice
 
@@ -26,6 +26,12 @@ class Reports:
         return self.stop_requested or bool(self.exit_codes)
 
 
+class _Manifest(TypedDict):
+    slice: Slice
+    script: str
+    max_restarts: int
+
+
 @dataclass(frozen=True)
 class TpuRecord:
     run: str
@@ -38,15 +44,12 @@ class TpuRecord:
     def read(cls, run: str) -> "TpuRecord | None":
         if not (text := download(url := record_url(run))):
             return None
-        try:
-            content = check_stamp("tpu job", json.loads(text), url)
-        except json.JSONDecodeError as error:
-            raise DamagedError(f"{url} is damaged: {error}. Remove it to launch again.") from None
-        return cls(run, Slice(**content["slice"]), content["script"], content["max_restarts"])
+        content = parse_manifest(text, "tpu job", _Manifest, url)
+        return cls(run, content["slice"], content["script"], content["max_restarts"])
 
     def write(self) -> None:
         content = {key: value for key, value in asdict(self).items() if key != "run"}
-        upload(record_url(self.run), json.dumps(stamp("tpu job", content), indent=2).encode())
+        upload(record_url(self.run), manifest_text("tpu job", content).encode())
 
     @property
     def folder(self) -> str:

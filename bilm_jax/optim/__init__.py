@@ -2,9 +2,28 @@
 
 from importlib import import_module
 
+import optax
+from jaxtyping import PyTree
+
 from bilm_jax.config.schema import OptimizerConfig
 from bilm_jax.optim.optimizer import Optimizer
 
+_CNN = ("encoder.characters", "encoder.filter")
+
 
 def build_optimizer(config: OptimizerConfig) -> Optimizer:
-    return import_module(f"{__name__}.{config.name}").build(config)
+    optimizer: Optimizer = import_module(f"{__name__}.{config.name}").build(config)
+    if config.character_boost == 1:
+        return optimizer
+    return optimizer._replace(dense=_boosted(optimizer.dense, config.character_boost))
+
+
+def _boosted(dense: optax.GradientTransformation, boost: float) -> optax.GradientTransformation:
+    """`optax.chain` would do, but it would change the stored names of the state."""
+
+    def update(*args: PyTree, **extra_args: PyTree) -> tuple[PyTree, PyTree]:
+        directions: PyTree
+        directions, state = optax.with_extra_args_support(dense).update(*args, **extra_args)
+        return {n: x * boost if n.startswith(_CNN) else x for n, x in directions.items()}, state
+
+    return optax.GradientTransformationExtraArgs(dense.init, update)

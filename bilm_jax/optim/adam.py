@@ -1,4 +1,4 @@
-"""The fast recipe: Adam for the dense weights, and one accumulator for each word of the softmax."""
+"""Adam for the dense weights, and one accumulator for each word of the softmax."""
 
 import optax
 from jaxtyping import Array, PyTree

@@ -1,5 +1,6 @@
 """What an optimiser provides, and how its updates are applied."""
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import optax
@@ -15,11 +16,13 @@ class Optimizer(NamedTuple):
     """
 
     dense: optax.GradientTransformation
-    """For all weights but the softmax. It sees whole arrays, however they are sharded. `update` may
-    take `count`, the number of earlier steps."""
+    """For all weights but the softmax. It sees a dict of whole arrays by their stored names,
+    however they are sharded. `update` may take `count`, the number of earlier steps."""
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""
+    flops: Callable[[Mapping[str, tuple[int, ...]], int], float] = lambda shapes, devices: 0.0
+    """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
 
 
 def descend(

@@ -4,8 +4,6 @@ Orbax by itself reads flipped bits without complaint, so every restore is checke
 was read and found wrong counts as damage: a failure to read proves nothing.
 """
 
-import hashlib
-import json
 import re
 import uuid
 from collections.abc import Callable, Mapping
@@ -16,9 +14,10 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+from pydantic import TypeAdapter, ValidationError
 
 from bilm_jax.errors import BilmError, DamagedError, UnavailableError
-from bilm_jax.io.manifests import check_stamp, stamp
+from bilm_jax.io.manifests import check_stamp, digest, stamp
 from bilm_jax.io.paths import copy_file, file_sizes, is_remote, list_folder, read_file
 from bilm_jax.io.retries import causes, first_line, retried, tensorstore_status, transient_cause
 from bilm_jax.runs.checksums import checksums
@@ -28,6 +27,7 @@ from bilm_jax.runtime.processes import gather
 _CHUNK_BYTES = 32 << 20
 _IN_FLIGHT_BYTES = 1 << 30
 _DAMAGE_STATUSES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")  # corrupt, missing, truncated
+_OBJECT = TypeAdapter(dict[str, Any])
 
 
 class Checkpoints:
@@ -43,7 +43,7 @@ class Checkpoints:
         """Returns a function that waits for the save. With `copy`, the arrays are copied on their
         devices, and go to the host in the background. All processes call this together."""
         content = {"step": step, **metadata, "checksums": checksums(arrays)}
-        stamped = stamp("checkpoint", {"content": content, "sha256": _digest(content)})
+        stamped = stamp("checkpoint", {"content": content, "sha256": digest(content)})
         context = ocp.Context()
         context.array.saving.use_compression = False  # weights hardly compress
         context.array.saving.ocdbt_target_data_file_size = 2 * _CHUNK_BYTES
@@ -63,7 +63,7 @@ class Checkpoints:
         stored = self._read_json(step, "_CHECKPOINT_METADATA").get("custom_metadata")
         stamped = check_stamp("checkpoint", stored, self.path(step))
         content = stamped.get("content")
-        if _digest(content) != stamped.get("sha256"):
+        if digest(content) != stamped.get("sha256"):
             raise DamagedError(f"{self.path(step)}: its metadata does not match its checksum.")
         assert isinstance(content, dict)
         return content
@@ -120,11 +120,13 @@ class Checkpoints:
     def _read_json(self, step: int, name: str) -> dict[str, Any]:
         """Orbax does not tell a damaged metadata file from one that it cannot reach."""
         try:
-            return json.loads(read_file(self.path(step) / name))
+            stored = read_file(self.path(step) / name)
         except FileNotFoundError:
             raise DamagedError(f"{self.path(step)} has lost its file {name}.") from None
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise DamagedError(f"{self.path(step)}: {name} is not JSON ({error}).") from None
+        try:
+            return _OBJECT.validate_json(stored)
+        except ValidationError:
+            raise DamagedError(f"{self.path(step)}: {name} is not a JSON object.") from None
 
     @retried
     def _load(self, step: int, wanted: Mapping[str, object]) -> dict[str, jax.Array]:
@@ -178,7 +180,3 @@ def _chunking(key: jax.tree_util.KeyPath, value: jax.Array) -> object:
     # Chunks must divide an axis evenly, and a vocabulary's size may be prime.
     options = ocp.options.ArrayOptions.Saving.StorageOptions
     return options(chunk_byte_size=_CHUNK_BYTES, shard_axes=(1,)) if value.ndim > 1 else None
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -13,9 +13,11 @@ import socket
 import threading
 import time
 import uuid
-from typing import Any
+from typing import Any, NotRequired
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
 
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import is_remote, read_file, replace_file
@@ -26,10 +28,25 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger(__name__)
 
 
+@with_config(extra="allow", allow_inf_nan=False)
+class _Status(TypedDict):
+    state: str
+    time: float
+    lease_s: float
+    step: NotRequired[int]
+    steps: NotRequired[int]
+    good_step: NotRequired[int | None]
+    tokens_per_s: NotRequired[float]
+
+
+_STATUS = TypeAdapter(_Status)
+
+
 def read_status(run: Run) -> dict[str, Any]:
+    """A damaged heartbeat counts as none, since the next job writes it anew."""
     try:
-        return dict(json.loads(read_file(run.status)))
-    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+        return dict(_STATUS.validate_json(read_file(run.status)))
+    except (FileNotFoundError, ValidationError):
         return {}
 
 

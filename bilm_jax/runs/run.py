@@ -1,18 +1,21 @@
 """A run's folder: what it records about itself, read without JAX."""
 
+import hashlib
 import json
+import logging
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from bilm_jax.config.keys import flatten, override
+from etils import epath
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
+
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.course import Course, Origin, Share
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.stored_model import Ancestor, CorpusRecord
-from bilm_jax.io.manifests import read_manifest, write_manifest
+from bilm_jax.io.manifests import manifest_text, read_manifest
 from bilm_jax.io.paths import (
     PathLike,
     exists,
@@ -22,8 +25,9 @@ from bilm_jax.io.paths import (
     read_file,
     replace_file,
 )
-from bilm_jax.text.tokenizers import Tokenizer
-from bilm_jax.text.vocabulary import Vocabulary
+from bilm_jax.text.characters import MARKERS
+from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
+from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary, as_lines
 
 Record = dict[str, Any]
 """One line of `metrics.jsonl`. Its values are numbers, or None where one was not finite."""
@@ -35,6 +39,9 @@ COMMIT_FILE = "commit_success.txt"
 _FORERUNNER = re.compile(
     r"^(\.|status\.json|launch)|(^|[._-])logs?($|[._-])|\.(out|err|ya?ml|sh|sbatch)$", re.IGNORECASE
 )
+_NUMBERS = TypeAdapter(dict[str, int | FiniteFloat | None])
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,9 @@ class RunRecord:
     init_from: str | None = None
     source_config: Config | None = None
     """What the preset or file said, without `--set`. The user's later edits show against it."""
-    mix: Sequence[Mixed] = ()
+    mix: list[Mixed] = field(default_factory=list)
     parent: Parent | None = None
-    lineage: Sequence[Ancestor] = ()
+    lineage: list[Ancestor] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
     trained_start: bool = True
     """Whether its models start from a state that training reached. Those of format 1 use zeros."""
@@ -78,6 +85,17 @@ class RunRecord:
         main = share(self.corpus, 1 - sum(x.weight for x in self.mix))
         shares = [main, *(share(x.corpus, x.weight) for x in self.mix)]
         return Course(self.config.train, shares, self.origin)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Manifest(RunRecord):
+    tokenizer: TokenizerEntry
+    sha256: dict[str, str] = field(default_factory=dict)
+    trained_start: bool = False
+
+    @property
+    def record(self) -> RunRecord:
+        return RunRecord(**{x.name: getattr(self, x.name) for x in fields(RunRecord)})
 
 
 class Run:
@@ -98,38 +116,50 @@ class Run:
             raise BilmError(f"{self.path} already exists and is not a run. Choose another --out.")
 
     def read(self) -> RunRecord:
-        """A run of format 1 lacks the keys that have defaults here."""
-        manifest = read_manifest(self.path / MANIFEST, "run")
-
-        def config(key: str) -> Config:
-            return override(Config(), flatten(manifest[key]), str(self.path / MANIFEST))
-
-        return RunRecord(
-            config=config("config"),
-            config_source=manifest["config_source"],
-            corpus=manifest["corpus"],
-            init_from=manifest["init_from"],
-            source_config=config("source_config") if manifest.get("source_config") else None,
-            mix=[Mixed(**entry) for entry in manifest.get("mix", ())],
-            parent=Parent(**manifest["parent"]) if manifest.get("parent") else None,
-            lineage=manifest.get("lineage", []),
-            origin=Origin(**manifest.get("origin", {})),
-            trained_start=manifest.get("trained_start", False),
-        )
+        return read_manifest(self.path / MANIFEST, "run", _Manifest).record
 
     def write(self, record: RunRecord, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        """A resumed run also mends its copies of the corpus's vocabulary and tokenizer."""
         content = {
             key: value.model_dump(mode="json") if isinstance(value, Config) else value
             for key, value in asdict(record).items()
         }
-        if not self.steps() or self.read() != record:
-            write_manifest(self.path / MANIFEST, "run", content | {"tokenizer": tokenizer.entry})
-        if not self.steps():
-            tokenizer.save(self.path)
-            vocabulary.save(self.path)
+        files = {VOCABULARY_FILE: as_lines(vocabulary.words), MODEL_FILE: tokenizer.pieces}
+        copies = {name: x for name, x in files.items() if x}
+        content["tokenizer"] = tokenizer.entry
+        content["sha256"] = {name: hashlib.sha256(x).hexdigest() for name, x in copies.items()}
+        for name, wanted in ({MANIFEST: manifest_text("run", content).encode()} | copies).items():
+            _make_file_hold(self.path / name, wanted)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.path, read_manifest(self.path / MANIFEST, "run")["tokenizer"])
+        manifest = read_manifest(self.path / MANIFEST, "run", _Manifest)
+        tokenizer = Tokenizer.load(self.path, manifest.tokenizer)
+        if tokenizer.pieces is not None:
+            self._verify(manifest, MODEL_FILE, tokenizer.pieces)
+        return tokenizer
+
+    def vocabulary(self) -> Vocabulary:
+        manifest = read_manifest(self.path / MANIFEST, "run", _Manifest)
+        words = (vocabulary := Vocabulary.load(self.path)).words
+        self._verify(manifest, VOCABULARY_FILE, as_lines(words))
+        # A run of format 1 has no checksums. These are the signs of damage that it does allow.
+        if len(words) != manifest.corpus["report"]["vocabulary"] or (
+            not manifest.sha256 and words == sorted(words)
+        ):
+            raise self._damaged(VOCABULARY_FILE)
+        if not manifest.sha256 and set(words[:3]) != set(MARKERS):
+            log.warning(f"{self.path / VOCABULARY_FILE} may have been reordered: markers go first.")
+        return vocabulary
+
+    def _verify(self, manifest: _Manifest, name: str, content: bytes) -> None:
+        if manifest.sha256 and manifest.sha256.get(name) != hashlib.sha256(content).hexdigest():
+            raise self._damaged(name)
+
+    def _damaged(self, name: str) -> DamagedError:
+        return DamagedError(
+            f"{self.path / name} is damaged: it is not the one that the run was trained with. "
+            "Copy it from the run's corpus."
+        )
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, in order."""
@@ -140,19 +170,15 @@ class Run:
         )
 
     def read_metrics(self) -> list[Record]:
-        """Leaves out a line that a kill cut short."""
-        records = []
-        for line in read_file(self.metrics).splitlines() if exists(self.metrics) else ():
-            try:
-                records.append(json.loads(line))
-            except ValueError:
-                continue
-        return records
+        """Leaves out a last line that a kill cut short and, with a warning, any other stray one."""
+        lines = read_file(self.metrics).splitlines(keepends=True) if exists(self.metrics) else []
+        records = {number: _record(line) for number, line in enumerate(lines, 1) if line.strip()}
+        if stray := [n for n, x in records.items() if x is None and lines[n - 1].endswith(b"\n")]:
+            log.warning(f"{self.metrics}: ignoring {len(stray)} stray lines, from line {stray[0]}.")
+        return [record for record in records.values() if record]
 
     def write_metrics(self, records: list[Record]) -> None:
-        content = "".join(json.dumps(record) + "\n" for record in records).encode()
-        if not exists(self.metrics) or read_file(self.metrics) != content:
-            replace_file(self.metrics, content)
+        _make_file_hold(self.metrics, "".join(json.dumps(x) + "\n" for x in records).encode())
 
     def choose_step(self, wanted: int | str | None) -> int:
         steps = self.steps()
@@ -170,6 +196,23 @@ class Run:
                 f"Choose from {', '.join(map(str, steps))}, or 'best'."
             )
         return int(wanted)
+
+
+def _record(line: bytes) -> Record | None:
+    try:
+        record = _NUMBERS.validate_json(line, strict=True)
+    except ValidationError:
+        return None
+    is_step = isinstance(step := record.get("step"), int) and 0 <= step < 2**63
+    is_whole = "loss" not in record or None not in map(record.get, ("tokens", "elapsed_s"))
+    return (
+        record if is_step and is_whole and record.keys() & {"loss", "heldout_perplexity"} else None
+    )
+
+
+def _make_file_hold(path: epath.Path, content: bytes) -> None:
+    if not exists(path) or read_file(path) != content:
+        replace_file(path, content)
 
 
 def perplexities(records: list[Record]) -> dict[int, float]:

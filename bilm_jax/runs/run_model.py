@@ -19,7 +19,6 @@ from bilm_jax.formats.stored_model import (
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.run import Run, perplexities
-from bilm_jax.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         weights=read("weights", dense_shapes(config)),
         tokenizer=run.tokenizer(),
         history=history,
-        read_softmax=lambda: (Vocabulary.load(run.path), read("weights", table)),
+        read_softmax=lambda: (run.vocabulary(), read("weights", table)),
         read_accumulators=accumulators if has_adagrad_state(checksums) else None,
         start={name: x[:, :1].copy() for name, x in state.items()},  # any row serves as well
     )

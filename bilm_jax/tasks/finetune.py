@@ -3,29 +3,32 @@
 import logging
 import math
 import random
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, get_args
 
 import jax
 
-from bilm_jax.errors import BilmError, require_choice, require_positive
+from bilm_jax.errors import BilmError, require_at_most, require_choice, require_positive
 from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.folders import new_folder, refuse_existing
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.runs.opening import open_model
 from bilm_jax.tasks.batches import Vectors
+from bilm_jax.tasks.columns import Columns
 from bilm_jax.tasks.epochs import TrainingOptions, train_epochs
-from bilm_jax.tasks.labelled import Example, read_classified, read_tagged
+from bilm_jax.tasks.labelled import read_labelled
 from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
-from bilm_jax.tasks.scores import Scores, is_bio, scores
+from bilm_jax.tasks.scores import Scores, is_span_tag, marks_spans, scores
 from bilm_jax.tasks.task_model import MANIFEST, Mix, Sentence, TaskModel, sentence_of
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import Tokenizer
 
 _EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 6, 50, 150
 _MOST_EVALUATIONS, _MOST_WORDS = 10, 50_000
+_LIMIT = 10_000  # on epochs, and on a batch
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +45,11 @@ class FinetuneResult:
     mode: Mode
     """`frozen`, `full` or `none`."""
     metric: str
-    """The score that chose the epoch: `span_f1` for BIO tags, otherwise `accuracy`."""
+    """The score that chose the epoch: `span_f1` for tags that mark spans, otherwise `accuracy`."""
     epoch: int
     """The epoch whose model was kept."""
     valid: Scores | None
-    """`accuracy` and, for BIO tags, `precision`, `recall` and `span_f1`."""
+    """`accuracy` and, for spans, `precision`, `recall` and `span_f1`."""
     test: Scores | None
     """The same scores, on the test file."""
     mixes: list[Mix]
@@ -73,6 +76,8 @@ def finetune(
     learning_rate: float = 0.003,
     seed: int = 0,
     encoding: str = "utf-8",
+    text_column: str | int | None = None,
+    label_column: str | int | None = None,
 ) -> FinetuneResult:
     """Trains a classifier or a tagger on labelled files, and writes it to the new folder `out`.
 
@@ -83,13 +88,18 @@ def finetune(
     require_choice("task", task, get_args(Kind))
     require_choice("mode", mode, get_args(Mode))
     require_positive(examples=examples, epochs=epochs, batch=batch, learning_rate=learning_rate)
+    require_at_most(_LIMIT, epochs=epochs, batch=batch)
     if model is None and mode != "none":
         raise BilmError(f"--mode {mode} needs a MODEL. Name one, or pass --mode none.")
     refuse_existing(locate(out))
     source = None if model is None else open_model(model, step)
     tokenizer = source.tokenizer if source else Tokenizer()
-    paths = {"train": train, "valid": valid, "test": test}
-    parts = {k: _read(task, path, tokenizer, encoding) for k, path in paths.items() if path}
+    paths = {k: x for k, x in {"train": train, "valid": valid, "test": test}.items() if x}
+    columns = Columns(
+        task == "tag", *(x if x is None else str(x) for x in (text_column, label_column))
+    )
+    read = read_labelled(list(paths.values()), columns, tokenizer, ReadOptions(encoding).encoding)
+    parts = dict(zip(paths, read, strict=True))
     if examples and examples < len(parts["train"]):
         parts["train"] = random.Random(seed).sample(parts["train"], examples)
     sentences = {k: [sentence_of(task, tokenizer, x.words) for x in v] for k, v in parts.items()}
@@ -100,7 +110,7 @@ def finetune(
     seen = {label for part in labels.values() for own in part for label in own}
     if unseen := sorted(seen - set(spec.labels)):
         log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
-    metric = "span_f1" if task == "tag" and is_bio(seen) else "accuracy"
+    metric = _metric(task, seen)
 
     def score(model: TaskModel, part: str, vectors: Vectors | None = None) -> Scores | None:
         if part not in parts:
@@ -127,6 +137,8 @@ def finetune(
             log.info(f"epoch {epoch}/{epochs}  loss {loss:.4f}{shown}")
             if not (now and best_scores) or now[metric] >= best_scores[metric]:
                 best, best_epoch, best_scores = latest, epoch, now
+        if mode == "full" and best.bilm:
+            _warn_of_frozen_layers(best_epoch, best.bilm.config.lstm.layers)
         figures = best_epoch, best_scores, score(best, "test"), best.mixes(), len(parts["train"])
         result = FinetuneResult(task, mode, metric, *figures, seed)
         best.save(folder, asdict(result))
@@ -137,10 +149,22 @@ def _default_epochs(examples: int, batch: int) -> int:
     return min(max(_EPOCHS, _FEWEST_STEPS * batch // examples), _MOST_EPOCHS)
 
 
-def _read(task: Kind, path: PathLike, tokenizer: Tokenizer, encoding: str) -> list[Example]:
-    if task == "tag":
-        return read_tagged(path, ReadOptions(encoding).encoding)
-    return read_classified(path, tokenizer, ReadOptions(encoding).encoding)
+def _metric(task: Kind, labels: set[str]) -> str:
+    if task == "tag" and marks_spans(labels):
+        return "span_f1"
+    if task == "tag" and any(re.match(r"[BI]-", label) for label in labels):
+        odd = ", ".join(sorted(label for label in labels if not is_span_tag(label))[:10])
+        log.warning(f"Scoring by token accuracy, and not span F1, since these mark no span: {odd}")
+    return "accuracy"
+
+
+def _warn_of_frozen_layers(epoch: int, layers: int) -> None:
+    if epoch <= layers + 1:
+        tuned = f"only the top {epoch - 1} of its {layers + 1} layers" if epoch > 1 else "nothing"
+        log.warning(
+            f"--mode full unfreezes one layer of the biLM with each epoch after the first, so the "
+            f"model of epoch {epoch} has tuned {tuned}. Tuning all takes {layers + 2} epochs."
+        )
 
 
 def _spec(

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.nn.initializers import constant
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bilm_jax.config.schema import LSTMConfig
+from bilm_jax.config.schema import Depth, LSTMConfig, Natural, Width
 from bilm_jax.model.bilm import LSTMLayer, zero_state
 from bilm_jax.model.encoder import Affine
 from bilm_jax.model.padded import mirrored
@@ -31,12 +31,12 @@ class TaskSpec:
     labels: tuple[str, ...]
     words: tuple[str, ...]
     """Those with an embedding of their own, lower-cased. Their ids start after `UNKNOWN`."""
-    mixes: int
+    mixes: Depth
     """0 without a biLM, 1 at the BiLSTM's input, 2 at its output too."""
-    layers: int
-    dim: int
-    word_dim: int = 100
-    cells: int = 128
+    layers: Natural
+    dim: Natural
+    word_dim: Width = 100
+    cells: Width = 128
 
     @cached_property
     def word_ids(self) -> dict[str, int]:

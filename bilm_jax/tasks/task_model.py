@@ -11,25 +11,31 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from pydantic import TypeAdapter
-from safetensors.numpy import load_file
+from typing_extensions import TypedDict
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.fetching import fetch_remote
-from bilm_jax.formats.native import checked_file, read_native, save_arrays, write_native
-from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.formats.native import load_arrays, read_native, save_arrays, write_native
+from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, check_shapes
 from bilm_jax.inference.model import Model, check_length
 from bilm_jax.inference.words import as_tokens
+from bilm_jax.io.integrity import verified
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import PathLike, is_remote, locate, sha256
-from bilm_jax.model.weights import stored
+from bilm_jax.model.weights import fresh, named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.tasks.batches import Vectors, buckets, word_ids
 from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
-from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer
+from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 
 MANIFEST, WEIGHTS_FILE = "task.json", "task.safetensors"
 _ROWS, _LINES_AT_ONCE = 32, 4096
+
+
+class _Manifest(TypedDict):
+    network: TaskSpec
+    tokenizer: TokenizerEntry
+    sha256: dict[str, str]
 
 
 class Classified(NamedTuple):
@@ -152,13 +158,17 @@ def load_task(path: PathLike) -> TaskModel:
     folder = fetch_remote(location) if is_remote(location) else Path(location)
     if not (folder / MANIFEST).is_file():
         raise BilmError(f"{path} is not a task model: it has no {MANIFEST}. See `bilm finetune`.")
-    manifest = read_manifest(folder / MANIFEST, "task model")
-    for name in manifest["sha256"]:
-        checked_file(folder, name, manifest)
-    spec = TypeAdapter(TaskSpec).validate_python(manifest["network"])
+    manifest = read_manifest(folder / MANIFEST, "task model", _Manifest)
+    spec, checksums = manifest["network"], manifest["sha256"]
+    weights = load_arrays(verified(folder / WEIGHTS_FILE, checksums.get(WEIGHTS_FILE)))
+    blank = jax.eval_shape(lambda: named_arrays(TaskNetwork(fresh(jax.random.key(0)), spec)))
+    mismatch = f"{folder / MANIFEST} does not match {WEIGHTS_FILE}"
+    check_shapes(weights, {name: x.shape for name, x in blank.items()}, mismatch)
+    check_finite(weights, folder / WEIGHTS_FILE)
+    if manifest["tokenizer"]["kind"] == "sentencepiece":
+        verified(folder / MODEL_FILE, checksums.get(MODEL_FILE))
     tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
-    bilm = read_native(folder) if spec.mixes else None
-    return TaskModel(spec, load_file(folder / WEIGHTS_FILE), tokenizer, bilm)
+    return TaskModel(spec, weights, tokenizer, read_native(folder) if spec.mixes else None)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

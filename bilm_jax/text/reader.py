@@ -4,16 +4,17 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 from bilm_jax.errors import BilmError
+from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.io.placeholders import HEAD_BYTES, refuse_placeholder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -21,6 +22,7 @@ else:
     from backports import zstd
 
 MAX_LINE_CHARACTERS = 32_000_000
+MAX_WHOLE_LINES, MAX_WHOLE_CHARACTERS = 10_000_000, 300_000_000
 BLOCK_CHARACTERS = 4_000_000
 
 _DECOMPRESSORS: dict[bytes, Any] = {
@@ -29,6 +31,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
 }
+COMPRESSED = b"|".join(_DECOMPRESSORS)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -49,7 +52,7 @@ class ReadOptions:
     def __post_init__(self) -> None:
         try:
             "a".encode(self.encoding)
-        except LookupError:
+        except (LookupError, ValueError):
             raise BilmError(
                 f"--encoding {self.encoding} is not known. Try utf-8, cp1252, latin-1 or utf-16."
             ) from None
@@ -63,21 +66,28 @@ def read_lines(file: IO[bytes], name: str, encoding: str) -> Iterator[list[str]]
             if re.match(magic, stream.peek(10)):
                 stream = _buffered(decompress(stream))
                 break
-        head = stream.peek(4)
+        refuse_placeholder(head := stream.peek(HEAD_BYTES), name)
+        if head[257:262] == b"ustar" and b"\0" in head:
+            raise BilmError(f"{name} is a tar archive. Unpack it, and name the folder.")
         encoding = next((e for m, e in _BYTE_ORDER_MARKS.items() if head.startswith(m)), encoding)
         yield from _split(io.TextIOWrapper(stream, encoding, "bilm-mark"), name)
     except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise BilmError(f"{name} cannot be read; it may be cut short or damaged: {error}") from None
 
 
-def read_records(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[list[str]]:
-    """A text for each line: the line itself or, in JSON Lines, its text field."""
-    is_json, number = None, 1
-    for lines in read_lines(file, name, options.encoding):
-        if is_json is None and (first := next((x for x in lines if x.strip()), None)):
-            is_json = bool(re.search(r"\.(jsonl|ndjson)(\.\w+)?$", name)) or _is_object(first)
-        yield list(_fields(lines, number, name, options.text_field)) if is_json else lines
-        number += len(lines)
+def read_whole(path: PathLike, encoding: str) -> list[str]:
+    """All lines of a file that must fit in memory."""
+    blocks, lines, characters = [], 0, 0
+    with locate(path).open("rb") as file:
+        for block in read_lines(file, str(path), encoding):
+            blocks.append("\n".join(block))  # a list of short lines takes many times the memory
+            lines, characters = lines + len(block), characters + len(blocks[-1])
+            if lines > MAX_WHOLE_LINES or characters > MAX_WHOLE_CHARACTERS:
+                raise BilmError(
+                    f"{path} is over the limit for a file of this kind: {MAX_WHOLE_LINES:,} lines "
+                    f"or {MAX_WHOLE_CHARACTERS:,} characters."
+                )
+    return [line for block in blocks for line in block.split("\n")]
 
 
 class _Whole(io.RawIOBase):
@@ -103,6 +113,11 @@ def _split(text: io.TextIOWrapper, name: str) -> Iterator[list[str]]:
     number = 1
     while block := text.read(BLOCK_CHARACTERS):
         block += text.readline(MAX_LINE_CHARACTERS + 1)
+        if len(block) >= BLOCK_CHARACTERS and block.isspace():
+            raise BilmError(
+                f"{name}, from line {number:,}: blank for over {BLOCK_CHARACTERS:,} characters, "
+                "which is the limit."
+            )
         if "\0" in block:
             raise BilmError(
                 f"{name} is a binary file, not text: line {_line_of(block, chr(0), number)} has a "
@@ -128,29 +143,3 @@ def _split(text: io.TextIOWrapper, name: str) -> Iterator[list[str]]:
 
 def _line_of(block: str, character: str, first_line: int) -> int:
     return first_line + block.count("\n", 0, block.index(character))
-
-
-def _is_object(line: str) -> bool:
-    try:
-        return line.lstrip().startswith("{") and bool(json.loads(line))
-    except ValueError:
-        return False
-
-
-def _fields(lines: Iterable[str], first_line: int, name: str, field: str) -> Iterator[str]:
-    for number, line in enumerate(lines, first_line):
-        if not line.strip():
-            yield ""
-            continue
-        try:
-            record = json.loads(line)
-        except ValueError as error:
-            raise BilmError(f"{name}, line {number}: not valid JSON: {error}.") from None
-        if not isinstance(record, dict) or not isinstance(text := record.get(field), str):
-            fields = f" Its fields are: {', '.join(record)}." if isinstance(record, dict) else ""
-            raise BilmError(
-                f"{name}, line {number}: no text in the field '{field}'.{fields} "
-                "Name the field with --text-field."
-            )
-        # An escape can spell half an emoji, which UTF-8 cannot hold.
-        yield text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -12,7 +12,8 @@ from pathlib import Path
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text import benchmark
-from bilm_jax.text.reader import ReadOptions, read_records
+from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.records import read_records
 
 Texts = PathLike | Sequence[PathLike]
 

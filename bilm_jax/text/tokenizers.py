@@ -3,12 +3,13 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from etils import epath
+from typing_extensions import TypedDict
 
 from bilm_jax.errors import DamagedError
 from bilm_jax.io.paths import PathLike
@@ -25,6 +26,14 @@ _LOCALE = "en@ss=standard"
 _RUNS = frozenset("-.`'")
 
 
+class TokenizerEntry(TypedDict):
+    """A tokenizer's settings, as manifests store them."""
+
+    kind: Kind
+    nfc: bool
+    split_sentences: bool
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     kind: Kind = "whitespace"
@@ -38,36 +47,46 @@ class Tokenizer:
         if self.kind == "whitespace":
             return words
         if self.kind == "words":
-            from icu4py.breakers import WordBreaker
-
-            # ICU breaks between all marks. Those typed as a run, like -- and ..., stay one.
-            segments = itertools.groupby(WordBreaker(" ".join(words), _LOCALE))
-            return " ".join(("" if s in _RUNS else " ").join(run) for s, run in segments).split()
+            return _break_words(" ".join(words)).split()
         return " ".join(self.processor.encode(" ".join(words), out_type=str)).split()
 
-    def sentences(self, records: Iterable[str]) -> Iterator[str]:
-        """A record's lines or, if this tokenizer splits them, their sentences."""
-        for record in records:
-            lines = [record]
-            if "\n" in record or "\r" in record:
-                lines = re.split(r"\r\n?|\n", record.removesuffix("\n").removesuffix("\r"))
-            for line in lines:
-                if self.split_sentences and line.strip():
-                    from icu4py.breakers import SentenceBreaker
+    def tokenize_words(self, words: list[str]) -> list[str]:
+        """Returns each word's tokens, joined by spaces. Unless the kind is `sentencepiece`, a
+        sentence's tokens are those of its words, so a text's distinct words are enough."""
+        text = "\n".join(words)
+        text = unicodedata.normalize("NFC", text) if self.nfc else text
+        return (_break_words(text) if self.kind == "words" else text).split("\n")[: len(words)]
 
-                    yield from SentenceBreaker(" ".join(line.split()), _LOCALE)
-                else:
-                    yield line
+    def sentences(self, records: Iterable[str]) -> list[str]:
+        """The records' lines or, if this tokenizer splits them, their sentences."""
+        lines = []
+        for record in records:
+            if "\n" in record or "\r" in record:
+                lines += re.split(r"\r\n?|\n", record.removesuffix("\n").removesuffix("\r"))
+            else:
+                lines.append(record)
+        if not self.split_sentences or not lines:
+            return lines
+        from icu4py.breakers import SentenceBreaker
+
+        # Making a breaker takes as long as splitting a hundred lines, so one takes them all.
+        text = "\n".join(" ".join(line.split()) for line in lines)
+        parts = (x if x.endswith("\n") else x + "\n" for x in SentenceBreaker(text + "\n", _LOCALE))
+        return "".join(parts).split("\n")[:-1]
 
     @cached_property
     def processor(self) -> "SentencePieceProcessor":
         import sentencepiece
 
-        return sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
+        try:
+            processor = sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
+            processor.encode("a")
+        except (RuntimeError, ValueError) as error:
+            raise DamagedError(f"The SentencePiece model is damaged: {error}") from None
+        return processor
 
     @property
-    def entry(self) -> dict[str, str | bool]:
-        """The tokenizer's settings, as manifests store them."""
+    def entry(self) -> TokenizerEntry:
         return {"kind": self.kind, "nfc": self.nfc, "split_sentences": self.split_sentences}
 
     def save(self, folder: PathLike) -> None:
@@ -75,10 +94,18 @@ class Tokenizer:
             (epath.Path(folder) / MODEL_FILE).write_bytes(self.pieces)
 
     @classmethod
-    def load(cls, folder: PathLike, entry: Mapping[str, Any]) -> Self:
+    def load(cls, folder: PathLike, entry: TokenizerEntry) -> Self:
         if entry["kind"] != "sentencepiece":
             return cls(**entry)
         path = epath.Path(folder) / MODEL_FILE
         if not path.exists():
             raise DamagedError(f"{path} is missing. Restore it from a copy.")
         return cls(**entry, pieces=path.read_bytes())
+
+
+def _break_words(text: str) -> str:
+    from icu4py.breakers import WordBreaker
+
+    # ICU breaks between all marks. Those typed as a run, like -- and ..., stay one.
+    segments = itertools.groupby(WordBreaker(text, _LOCALE))
+    return " ".join(("" if s in _RUNS else " ").join(run) for s, run in segments)

@@ -12,7 +12,8 @@ from etils import epath
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.reader import read_lines
+from bilm_jax.text.reader import read_whole
+from bilm_jax.text.tables import loose_cells
 
 VOCABULARY_FILE = "vocab.txt"
 
@@ -57,9 +58,8 @@ def read_word_list(path: PathLike, encoding: str = "utf-8") -> list[str]:
     """The words of a user's file, in order: one a row, with or without a count on either side."""
     if not locate(path).exists() or locate(path).is_dir():
         raise BilmError(f"{path}: no such vocabulary file.")
-    with locate(path).open("rb") as file:
-        lines = [line for block in read_lines(file, str(path), encoding) for line in block]
-    rows = {number: line.split() for number, line in enumerate(lines, 1) if line.strip()}
+    lines = enumerate(read_whole(path, encoding), 1)
+    rows = {number: line.split() for number, line in lines if line.strip()}
     if not rows:
         raise BilmError(f"{path} has no words in it.")
     words = _word_column(rows, str(path))
@@ -70,24 +70,27 @@ def read_word_list(path: PathLike, encoding: str = "utf-8") -> list[str]:
 
 
 def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:
-    plain = [row for row in rows.values() if row[0] not in MARKERS]
-    if plain and all(len(row) == 1 and re.fullmatch(r".+[,;]\d+", row[0]) for row in plain):
-        return [_unquote(re.sub(r"[,;]\d*$", "", row[0])) for row in rows.values()]
+    plain = [" ".join(row) for row in rows.values() if row[0] not in MARKERS]
+    if re.match(r'[\[{]\s*"[^"]+"\s*[:,]', " ".join(plain[:2])):
+        raise BilmError(f"{name} is JSON. A vocabulary has one word a row.")
+    for delimiter in ",;":
+        counted = rf"[^\d\s].*{delimiter} ?\d+|\d+{delimiter}.*[^\d\s,].*"
+        if 2 * sum(bool(re.fullmatch(counted, line[:200])) for line in plain) >= len(plain) > 0:
+            rows = {n: loose_cells(" ".join(row), delimiter) for n, row in rows.items()}
+            break
     pairs = {number: row for number, row in rows.items() if len(row) > 1}
-    counted = [sum(_is_number(row[side]) for row in pairs.values()) for side in (0, 1)]
-    count_side = 0 if counted[0] > counted[1] else 1
+    numbers = [sum(_is_number(row[side]) for row in pairs.values()) for side in (0, 1)]
+    count_side, first = int(numbers[0] <= numbers[1]), next(iter(rows))
+    if len(pairs.get(first, ())) == 2 and any(numbers) and not any(map(_is_number, rows[first])):
+        log.info(f"{name}: the first row is a header.")
+        del rows[first], pairs[first]
     for number, row in pairs.items():
-        if len(row) > 2 or not _is_number(row[count_side]):
+        if len(row) > 2 or not _is_number(row[count_side]) or len(row[1 - count_side].split()) != 1:
             raise BilmError(
                 f"{name}, line {number}: expected a word, or a word and its count, but found "
                 f"{' '.join(row)[:60]!r}. Remove or mend the line."
             )
-    return [row[1 - count_side] if len(row) > 1 else row[0] for row in rows.values()]
-
-
-def _unquote(cell: str) -> str:
-    quoted = len(cell) > 2 and cell[0] == cell[-1] == '"'
-    return cell[1:-1].replace('""', '"') if quoted else cell
+    return [row[1 - count_side] if len(row) > 1 else row[0] for row in rows.values() if row]
 
 
 def _is_number(text: str) -> bool:

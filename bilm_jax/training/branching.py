@@ -50,7 +50,7 @@ def branch_record(
 
 
 def check_vocabulary(parent: Run, corpus: PathLike) -> None:
-    if Vocabulary.load(parent.path).words != Vocabulary.load(locate(corpus)).words:
+    if parent.vocabulary().words != Vocabulary.load(locate(corpus)).words:
         raise BilmError(
             f"{corpus} does not have the vocabulary of {parent.path}. Prepare its text with "
             f"--vocab {parent.path}. To add words, use --extend-vocab and then --init-from."
@@ -107,4 +107,6 @@ def _replanned(parent: RunRecord, own: RunRecord, step: int, given: Settings) ->
             f"{start:,}. Raise train.steps."
         )
     plan = {"optimizer.decay_start": start, "optimizer.decay_steps": steps or length - start}
+    if before.decay_to == 1:  # a decay that the branch adds begins at once
+        plan["optimizer.decay_hold"] = given.get("optimizer.decay_hold", 0)
     return override(own.config, plan, "the branch")

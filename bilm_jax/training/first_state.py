@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bilm_jax.corpus.mixture import Mixture
-from bilm_jax.formats.stored_model import Arrays, StoredModel, has_adagrad_state
+from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, has_adagrad_state
 from bilm_jax.parallel.mesh import place
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.run import Run
@@ -27,8 +27,9 @@ def first_state(layout: StateLayout, data: Mixture, model: StoredModel | None) -
         weights |= model.weights
         if model.read_accumulators and has_adagrad_state(layout.abstract.named()):
             accumulators = model.read_accumulators()
+            check_finite(accumulators, model.name)
         if model.read_softmax:
-            old, softmax = model.read_softmax()
+            old, softmax = model.softmax()
             weights |= softmax
             _carry_by_word(weights, accumulators, old, data.main.vocabulary)
     given = {f"weights.{name}": x for name, x in weights.items()}

@@ -114,7 +114,9 @@ def _after(model: StoredModel, record: RunRecord) -> RunRecord:
     """Records the `--init-from` model. A corpus that it has read is read on from where it ended."""
     history = model.history
     places = history.get("epochs_read", {})
-    if not places and "corpus" in history:  # a model from a run of format 1
+    if (
+        not places and {"corpus", "config", "step"} <= history.keys()
+    ):  # a model from a run of format 1
         config = override(Config(), flatten(history["config"]), model.name)
         places = RunRecord(config, "", history["corpus"]).course.places(history["step"])
     for share in record.course.shares:

@@ -3,8 +3,8 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, cast
 
 from bilm_jax.config.keys import (
     LENGTHS,
@@ -17,6 +17,7 @@ from bilm_jax.config.keys import (
 from bilm_jax.config.loading import (
     ConfigSource,
     Overrides,
+    inherited_keys,
     load_config,
     parse_overrides,
     preset_names,
@@ -25,7 +26,7 @@ from bilm_jax.config.loading import (
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.store import read_corpus_manifest
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import CorpusRecord, StoredModel
+from bilm_jax.formats.stored_model import CorpusRecord, CorpusSizes, StoredModel
 from bilm_jax.io.paths import PathLike, absolute, locate
 from bilm_jax.runs.run import Mixed, Run, RunRecord
 from bilm_jax.training.branching import branch_record, check_vocabulary, read_parent
@@ -142,6 +143,8 @@ def _edits(stored: RunRecord, source: ConfigSource | None) -> Settings:
     if source is None or (name == stored.config_source and name in preset_names()):
         return {}  # a preset changes with the release, and not by the user's wish
     now = load_config(source)
+    if name == stored.config_source:
+        now = _with_stored_recipe(now, stored.source_config or stored.config, source)
     if stored.source_config:
         return changes(stored.source_config, now)
     # A run of format 1 does not say which of its settings came from `--set`. So it takes all of the
@@ -153,6 +156,16 @@ def _edits(stored: RunRecord, source: ConfigSource | None) -> Settings:
     if kept := [key for key in harmful if key in edits]:
         log.warning(f"The run keeps its {' and '.join(kept)}. To lower one, use --set.")
     return {key: value for key, value in edits.items() if key not in harmful}
+
+
+def _with_stored_recipe(now: Config, before: Config, source: ConfigSource) -> Config:
+    """The recipe that a file takes from its `base` preset changes with the release too."""
+    inherited, old = inherited_keys(source), settings_of(before)
+    recipe = (key for key in changes(before, now) if key.startswith(("optimizer.", "softmax.")))
+    kept = {key: old[key] for key in recipe if key in inherited and key != "optimizer.decay_steps"}
+    if kept:
+        log.warning(f"The run keeps its {', '.join(kept)}, whatever the base preset now says.")
+    return override(now, kept, source_name(source))
 
 
 def _changed(stored: RunRecord, arguments: TrainArguments, edits: Settings) -> RunRecord:
@@ -181,7 +194,8 @@ def _changed(stored: RunRecord, arguments: TrainArguments, edits: Settings) -> R
 
 def _corpus(path: PathLike) -> CorpusRecord:
     manifest, name = read_corpus_manifest(path), locate(path).name
-    return CorpusRecord(name=name, fingerprint=manifest["fingerprint"], report=manifest["report"])
+    report = cast(CorpusSizes, asdict(manifest["report"]))
+    return CorpusRecord(name=name, fingerprint=manifest["fingerprint"], report=report)
 
 
 def _fill_in(config: Config, choices: Settings) -> Config:

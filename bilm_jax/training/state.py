@@ -127,12 +127,13 @@ def _traced_initializer(layout: StateLayout) -> jax.stages.Wrapped:
     def shard() -> tuple[Softmax, optax.OptState]:
         key = run_key(config.seed, "softmax")
         softmax = Softmax.fresh_shard(key, table.own_ids(), config.model.lstm.dim)
+        softmax.table[...] *= config.softmax.initial_scale
         return softmax, optimizer.table.init(softmax)
 
     @jax.jit
     def initialize() -> TrainState:
         model = BiLM(fresh(run_key(config.seed, "model")), config.model)
         lstm = zero_state(config.model.lstm, config.train.global_batch)
-        return TrainState._make([model, optimizer.dense.init(model), *shard(), lstm])
+        return TrainState._make([model, optimizer.dense.init(named_arrays(model)), *shard(), lstm])
 
     return initialize

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bilm_jax.config.schema import Config
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.softmax import Softmax
+from bilm_jax.model.weights import named_arrays
 from bilm_jax.optim import build_optimizer
 from bilm_jax.optim.optimizer import descend
 from bilm_jax.optim.schedule import rate_factor
@@ -57,12 +58,13 @@ def dense_rate(config: Config, step: Int[Array, ""]) -> Float[Array, ""]:
 
 
 def update_dense(config: Config, state: TrainState, d_model: BiLM, clip: Clip) -> TrainState:
-    settings, old = config.optimizer, (state.model, state.model_optimizer)
+    settings, old = config.optimizer, (named_arrays(state.model), state.model_optimizer)
     rate = dense_rate(config, clip.step)
     count = jnp.maximum(clip.step - (config.train.softmax_only_steps or 0), 0)
-    d_model = optax.tree.scale(clip.dense_scale, d_model)
-    new = descend(build_optimizer(settings).dense, d_model, *old, rate, count)
-    model, optimizer = optax.tree.where(clip.finite, new, old)
+    gradients = optax.tree.scale(clip.dense_scale, named_arrays(d_model))
+    new = descend(build_optimizer(settings).dense, gradients, *old, rate, count)
+    weights, optimizer = optax.tree.where(clip.finite, new, old)
+    model = jax.tree.unflatten(jax.tree.structure(state.model), [weights[name] for name in old[0]])
     return state._replace(model=model, model_optimizer=optimizer)
 
 

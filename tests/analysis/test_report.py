@@ -34,3 +34,10 @@ def test_a_picture_can_be_redrawn_and_mistakes_are_named(trained, bilm, tmp_path
     assert (pixels[..., 2] - pixels[..., 0] > 0.3).sum() > 1000  # the first run's blue
     bilm("report", tmp_path, "--out", tmp_path / "r.png").refuses("is not a run")
     bilm("report", trained, "--out", tmp_path / "r.pdf").refuses(".html or .png")
+
+
+def test_published_curves_are_drawn_on_request(trained, bilm, tmp_path):
+    result = bilm("report", trained, "--published", "--out", tmp_path / "r.html")
+    assert "cannot be compared with the published curves" in result.err
+    text = Page(tmp_path / "r.html").text
+    assert "GluonNLP" in text and "ELMo, Peters et al. 2018" in text and "1G" in text

@@ -15,7 +15,6 @@ from bilm_jax.config.bilm_tf import model_from_options
 from bilm_jax.config.loading import load_config, read_mapping
 from bilm_jax.formats import fetching
 from bilm_jax.formats.stored_model import StoredModel, dense_shapes
-from bilm_jax.inference.export import write_export
 from bilm_jax.runs.opening import open_model
 from tests import reference, tiny
 
@@ -99,7 +98,7 @@ def test_an_export_that_reads_back_differently_is_not_kept(tmp_path, monkeypatch
         hdf5, "to_bilm_tf", lambda arrays: {k: -x for k, x in honest(arrays).items()}
     )
     with pytest.raises(RuntimeError, match="read back differently"):
-        write_export(reference.trained_model(), tmp_path / "out", "hdf5")
+        tiny.export(reference.trained_model(), tmp_path / "out", "hdf5")
     assert not any(tmp_path.iterdir())
 
 
@@ -193,7 +192,7 @@ def test_published_options_work_as_configs_and_as_models(name, tmp_path):
         key: (random.random(shape, np.float32) - 0.5) / math.sqrt(shape[-2:][0])
         for key, shape in dense_shapes(config).items()
     }
-    write_export(StoredModel(name, config, weights), tmp_path / "model", "hdf5")
+    tiny.export(StoredModel(name, config, weights), tmp_path / "model", "hdf5")
     shutil.copyfile(path, tmp_path / "model/options.json")
     (vectors,) = bilm_jax.load(tmp_path / "model").embed([["published", "options"]])
     assert vectors.shape == (config.lstm.layers + 1, 2, 2 * config.lstm.dim)

@@ -12,7 +12,6 @@ from flax import nnx
 import bilm_jax
 from bilm_jax.config.loading import load_config
 from bilm_jax.formats.stored_model import StoredModel, dense_shapes
-from bilm_jax.inference.export import write_export
 from tests import reference, tiny
 
 SENTENCES = [*reference.sentences(), []]
@@ -31,7 +30,7 @@ def exported(request, trained, tmp_path_factory):
     model = (
         open_model(trained) if request.param == "trained" else StoredModel("odd", config, weights)
     )
-    write_export(model, out := tmp_path_factory.mktemp("export"), "native")
+    tiny.export(model, out := tmp_path_factory.mktemp("export"), "native")
     return out, bilm_jax.batch_to_ids(SENTENCES, model.config.encoder.max_characters)
 
 

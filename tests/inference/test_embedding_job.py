@@ -53,6 +53,14 @@ def test_an_interrupted_job_goes_on_where_it_stopped(
     bilm(*command).refuses("already exists")
 
 
+def test_only_its_own_files_are_ever_removed(bilm, reference_export, tmp_path):
+    (folder := tmp_path / "out.hdf5.partial").mkdir()
+    (folder / "draft").write_text("mine")
+    command = "embed", reference_export, reference.HELDOUT, "--out", tmp_path / "out.hdf5"
+    bilm(*command).refuses("is in the way")
+    assert [(x.name, x.read_text()) for x in folder.iterdir()] == [("draft", "mine")]
+
+
 def test_mistakes_come_before_any_work(bilm, reference_export, tmp_path, monkeypatch):
     embed = "embed", reference_export, "--out", tmp_path / "out.hdf5"
     bilm(*embed, tiny.FIXTURES / "inputs/windows-1252.txt").refuses("line 1", "--encoding")

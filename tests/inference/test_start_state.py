@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from bilm_jax.inference.export import write_export
 from bilm_jax.runs.opening import open_model
 from tests import reference, tiny
 
@@ -31,7 +30,7 @@ def astray(tmp_path_factory, trained, corpus):
         weights["lstm1.bias"][1, gates + cell] = biases
         weights["lstm1.projection"][1, cell] = sign * np.resize([20, -20], 8)
         start["lstm1.cell"][1, 0, cell] = 3
-    write_export(replace(model, weights=weights, start=start), folder / "model", "native")
+    tiny.export(replace(model, weights=weights, start=start), folder / "model", "native")
     settings = {"train.steps": 5, "optimizer.learning_rate": 1e-6}
     bilm_jax.train(
         tiny.CONFIG, corpus, folder / "run", init_from=folder / "model", overrides=settings

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from optax.contrib import MuonDimensionNumbers
 
 from bilm_jax.config.schema import OptimizerConfig
+from bilm_jax.ops.orthogonalize import on_gram_matrices, plain
 from bilm_jax.optim import adagrad, build_optimizer
 from bilm_jax.optim.optimizer import Optimizer, descend
 from bilm_jax.optim.schedule import rate_factor
@@ -29,6 +31,44 @@ def test_the_rate_may_stay_at_its_peak_before_it_decays(shape, quarter):
     config = OptimizerConfig(decay_to=0.2, decay_start=10, decay_steps=8, decay_shape=shape)
     factors = [rate_factor(config, jnp.int32(step)) for step in (0, 10, 12, 14, 18, 99)]
     assert factors == pytest.approx([1, 1, quarter, 0.6, 0.2, 0.2])
+
+
+def test_a_decay_may_hold_for_a_fraction_of_its_length():
+    config = OptimizerConfig(decay_to=0.2, decay_start=2, decay_steps=8, decay_hold=0.5)
+    factors = [rate_factor(config, jnp.int32(step)) for step in (0, 6, 8, 10)]
+    assert factors == pytest.approx([1, 1, 0.6, 0.2])
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 64), (3, 40, 8), (1, 16, 16)])
+def test_both_newton_schulz_forms_follow_optax_muon(shape):
+    x, axes = (
+        np.random.default_rng(0).standard_normal(shape, np.float32),
+        MuonDimensionNumbers(1, 2),
+    )
+    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+    theirs, _ = muon.update(x, muon.init(x))
+    for ours in (plain, on_gram_matrices):
+        np.testing.assert_allclose(jax.jit(ours)(x), theirs, atol=2e-3)
+        assert not jax.jit(ours)(0 * x).any()
+    rounded = jax.jit(plain)(x.astype(jnp.bfloat16)).astype(np.float32)
+    assert np.linalg.norm(rounded - theirs) < 0.1 * np.linalg.norm(theirs)
+
+
+def test_muon_takes_the_matrices_and_leaves_the_rest_to_adam():
+    shapes = {
+        "lstm0.projection": (2, 32, 8),
+        "encoder.filter0.kernel": (2, 4, 32),
+        "lstm0.bias": (2, 8),
+    }
+    rng = np.random.default_rng(0)
+    gradients = {name: jnp.asarray(rng.normal(0, 50, shape)) for name, shape in shapes.items()}
+    config = OptimizerConfig(name="muon", character_boost=3, weight_decay=0.5)
+    dense, weights = build_optimizer(config).dense, optax.tree.ones_like(gradients)
+    steps, _ = jax.jit(dense.update)(gradients, dense.init(weights), weights, count=jnp.int32(0))
+    np.testing.assert_allclose(steps["lstm0.bias"], np.sign(gradients["lstm0.bias"]), atol=1e-4)
+    for matrices in (steps["lstm0.projection"], steps["encoder.filter0.kernel"].reshape(8, 32) / 3):
+        values = np.linalg.svdvals(np.asarray(matrices - 0.5)) / (0.2 * 32**0.5)
+        assert values.min() > 0.65 and values.max() < 1.2
 
 
 def test_dense_weights_follow_optax_adam():

@@ -7,7 +7,7 @@ import pytest
 from bilm_jax.runs.opening import open_model
 from bilm_jax.tasks import ulmfit
 from bilm_jax.tasks.batches import buckets
-from bilm_jax.tasks.scores import is_bio, scores, spans
+from bilm_jax.tasks.scores import marks_spans, scores, spans
 from tests import tiny
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
@@ -43,7 +43,7 @@ def test_spans_and_their_f1_by_hand():
     assert spans(truth) == {(0, 2, "a"), (3, 4, "b"), (4, 5, "b"), (5, 6, "a")}
     result = scores([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], bio=True)
     assert result == {"accuracy": 0.5, "precision": 0.5, "recall": 0.25, "span_f1": 1 / 3}
-    assert is_bio(truth) and not is_bio(["O", "INTJ"]) and not is_bio(["O"])
+    assert marks_spans(truth) and not marks_spans(["O", "INTJ"]) and not marks_spans(["O"])
 
 
 def test_ulmfits_schedule_and_rates():
@@ -93,7 +93,9 @@ def test_a_frozen_classifier_predicts_what_it_scored(bilm, reference_export, fil
 def test_full_tuning_unfreezes_from_the_top(bilm, reference_export, files, tmp_path):
     arguments = [x for x in files("tag") if x not in ("--valid", tmp_path / "valid")]
     options = "--mode", "full", "--epochs", 3, "--learning-rate", 0.01, "--json"
-    result = bilm("finetune", reference_export, *arguments, *options).json
+    done = bilm("finetune", reference_export, *arguments, *options)
+    assert "has tuned only the top 2 of its 3 layers" in done.err
+    result = done.json
     assert result["metric"] == "span_f1" and result["test"]["span_f1"] > 0.9
     before, after = open_model(reference_export).weights, open_model(tmp_path / "out").weights
     moved = {name: np.abs(after[name] - x).mean() for name, x in before.items()}

@@ -1,13 +1,32 @@
+import csv
 import gzip
+import io
+import json
+import logging
+import random
 
 import pytest
 
+from bilm_jax.analysis.senses import read_senses
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.labelled import MAX_TASK_TOKENS, read_classified, read_senses, read_tagged
+from bilm_jax.tasks.columns import Columns
+from bilm_jax.tasks.labelled import MAX_TASK_TOKENS, read_labelled
+from bilm_jax.tasks.scores import marks_spans, scores, spans
 from bilm_jax.text.tokenizers import Tokenizer
+from tests import tiny
 
+FILES = tiny.FIXTURES / "inputs/labelled"
 CLASSIFIED = [(["good", ",", "very", "good"], ["pos"]), (['"', "bad", '"', "film"], ["neg"])]
 TAGGED = [(["Café", ",", '"'], ["B-place", "O", "O"]), (["#", "1"], ["O", "O"])]
+NAMES = [(["Anna", "sleeps"], ["B-PER", "O"]), (["Bob", "runs"], ["B-PER", "O"])]
+
+
+def classified(path, *columns):
+    return read_labelled([path], Columns(False, *columns), Tokenizer())[0]
+
+
+def tagged(path, *columns):
+    return read_labelled([path], Columns(True, *columns), Tokenizer())[0]
 
 
 @pytest.fixture(params=["plain", "windows", "utf-16", "gzip"])
@@ -28,6 +47,7 @@ def saved(request, tmp_path):
 def test_classified_sentences_in_every_layout(saved):
     for text in [
         'pos good , very good\nneg " bad " film',
+        '# made by hand\npos good , very good\nneg " bad " film',
         'pos\tgood , very good\n\nneg\t" bad " film\t\n',
         'label\ttext\npos\tgood , very good\nneg\t""" bad "" film"\n',
         'label\ttext\npos\t"good\t,\nvery good"\nneg\t""" bad "" film"\n',
@@ -35,12 +55,13 @@ def test_classified_sentences_in_every_layout(saved):
         'pos,"good , very good"\nneg,""" bad "" film"\n,\n',
         'id,Sentence,Label\n1,"good ,\nvery good",pos\n2,""" bad "" film",neg\n',
         'label;text\npos;good , very good\nneg;""" bad "" film"\n',
+        'Films, 2024;\n;\nLABEL;TEXT\npos;good , very good\nlabel;text\nneg;""" bad "" film"\n',
     ]:
-        assert read_classified(saved(text), Tokenizer()) == CLASSIFIED, text
+        assert classified(saved(text)) == CLASSIFIED, text
 
 
 def test_commas_in_the_sentences_do_not_make_a_csv_file(saved):
-    examples = read_classified(saved("1 well , fine\n0 no, never\n1 costs 1,000\n"), Tokenizer())
+    examples = classified(saved("1 well , fine\n0 no, never\n1 costs 1,000\n"))
     assert [example.labels for example in examples] == [["1"], ["0"], ["1"]]
 
 
@@ -53,6 +74,7 @@ def test_tagged_words_in_every_layout(saved):
         '-DOCSTART- -X- O\n\nCafé NN B-place\n, , O\n" " O\n\n\n# # O\n1 CD O\n',
         'token,tag\nCafé,B-place\n",",O\n"""",O\n,\n#,O\n1,O',
         'tag\tword\nB-place\tCafé\nO\t,\nO\t""""\n\nO\t#\nO\t1\n',
+        'Sentence #,Word,POS,Tag\ns1,Café,N,B-place\n,",",P,O\n,"""",P,O\ns2,#,P,O\n,1,N,O',
         "# text = x\n"
         + conllu("1-2", "Café,", "_")
         + "".join(map(conllu, "123", *TAGGED[0]))
@@ -60,7 +82,112 @@ def test_tagged_words_in_every_layout(saved):
         + "\n"
         + "".join(map(conllu, "12", *TAGGED[1])),
     ]:
-        assert read_tagged(saved(text)) == TAGGED, text
+        assert tagged(saved(text)) == TAGGED, text
+
+
+@pytest.mark.parametrize("name", ["labels.jsonl", "pipe.txt"])
+def test_a_file_that_is_clear_needs_no_flag_and_its_first_example_is_shown(name, caplog):
+    logging.getLogger("bilm_jax").propagate = True
+    with caplog.at_level(logging.INFO, "bilm_jax"):
+        assert [x.labels for x in classified(FILES / name)] == [["pos"], ["neg"]] * 3
+    assert "'A fine warm film', labelled 'pos'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, columns",
+    [
+        ("label-last.txt", (None, "2")),
+        ("unknown-header.csv", ("message", "Category")),
+        ("two-label-columns.csv", (None, "sentiment")),
+        ("two-label-columns.csv", ("1", "2")),
+    ],
+)
+def test_an_unclear_file_is_refused_until_its_columns_are_named(name, columns):
+    with pytest.raises(BilmError, match="--label-column"):
+        classified(FILES / name)
+    assert classified(FILES / name, *columns) == classified(FILES / "labels.jsonl")
+
+
+def test_long_labels_are_not_taken_for_the_text():
+    assert classified(FILES / "swapped.tsv")[:2] == [
+        (["很好看"], ["positive"]),
+        (["太无聊了"], ["negative"]),
+    ]
+
+
+def test_numbers_and_comments_are_not_taken_for_words():
+    assert tagged(FILES / "sentence-word-tag.csv") == NAMES
+    assert tagged(FILES / "comments-wide.conll") == NAMES
+    assert [x.words for x in tagged(FILES / "comments.conll")] == [
+        ["Stop", "aspirin"],
+        ["No", "change"],
+    ]
+    with pytest.raises(BilmError, match="--text-column"):
+        tagged(FILES / "index-word-tag.tsv")
+    assert tagged(FILES / "index-word-tag.tsv", "2") == NAMES
+
+
+def test_bioes_and_its_kin_are_scored_by_span():
+    truth = [example.labels for example in tagged(FILES / "bioes.conll")]
+    assert marks_spans(tag for tags in truth for tag in tags)
+    assert list(map(spans, truth)) == [{(1, 3, "DRUG")}, {(1, 2, "DRUG")}, set()]
+    cut_short = [["O", "S-DRUG", "O", "O"], *truth[1:]]
+    assert scores(truth, cut_short, by_span=True)["span_f1"] == 0.5
+    assert spans(["U-a", "B-a", "L-a", "I-a"]) == {(0, 1, "a"), (1, 3, "a"), (3, 4, "a")}
+    assert not marks_spans(["NOUN", "S"]) and not marks_spans(["S", "M", "L"])
+
+
+def test_the_training_file_settles_the_columns_of_the_others(tmp_path):
+    files = {"train": "很好\tpos\n不好\tneg\n喜欢\tpos", "test": "好\tpos", "other": "pos\t好"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    _, test = read_labelled([tmp_path / "train", tmp_path / "test"], Columns(False), Tokenizer())
+    assert test == [(["好"], ["pos"])]
+    with pytest.raises(BilmError, match="none of the training file's labels"):
+        read_labelled([tmp_path / "train", tmp_path / "other"], Columns(False), Tokenizer())
+
+
+def as_table(rng, rows, header):
+    """With a random delimiter and, at random, a header in any case, a title and swapped columns."""
+    text, delimiter = io.StringIO(), rng.choice("\t,;|")
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=rng.choice(["\n", "\r\n"]))
+    if has_header := rng.random() < 0.6:
+        title = [["My data", ""], ["", ""]] * rng.randrange(2)
+        rows = [*title, [rng.choice([str.upper, str.title, str])(x) for x in header], *rows]
+    order = rng.choice([1, -1]) if has_header or header[0] == "text" else 1
+    writer.writerows(row[::order] for row in rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_labelled_set_comes_back_from_every_layout(seed, tmp_path):
+    rng, path = random.Random(seed), tmp_path / "file"
+    words = [
+        *[*",;|\"'#1好", "the", "a", "film", "3.5", "naïve", "text", "label"],
+        *map("w{}".format, range(50)),
+    ]
+    sentences = [rng.choices(words, k=rng.randint(2, 8)) for _ in range(30)]
+    names = rng.choice([["0", "1"], ["pos", "neg"], ["a_rather_long_label", "another_long_one"]])
+    labels = [(words, [names[i % 2]]) for i, words in enumerate(sentences)]
+    rows = [[" ".join(words), label] for words, (label,) in labels]
+    for text in [
+        as_table(rng, [*rows[:9], ["", ""], *rows[9:]], ["text", "label"]),
+        "\n".join(f"{label} {text}" for text, label in rows),
+        "\n\n".join(json.dumps({"id": 1, "text": text, "label": label}) for text, label in rows),
+    ]:
+        path.write_bytes(text.encode())
+        assert classified(path) == labels, text
+
+    tags = [(words, rng.choices(["O", "B-x", "I-x"], k=len(words))) for words in sentences]
+    rows = [row for pair in tags for row in [*zip(*pair, strict=True), ("", "")]]
+    for text in [
+        as_table(rng, rows, ["word", "tag"]),
+        "\n".join(" _ ".join(row) if any(row) else "\n# a comment" for row in rows),
+        "\n".join(json.dumps({"id": 1, "tokens": words, "ner_tags": own}) for words, own in tags),
+        "\n".join("\t".join(["1", w, "_", t, *"______"]) if w else "" for w, t in rows),
+    ]:
+        path.write_bytes(text.encode())
+        assert tagged(path) == tags, text
 
 
 def test_senses_with_or_without_a_header(saved):
@@ -73,28 +200,33 @@ def test_senses_with_or_without_a_header(saved):
         ]
 
 
-def classified(path):
-    return read_classified(path, Tokenizer())
-
-
 @pytest.mark.parametrize(
     "read, text, message",
     [
-        (classified, "a\tone two\nb\tthree\nc\n", "line 3: expected a label and a text"),
+        (classified, "a\tone two\na\tthree\nc\n", "line 3: expected a text"),
         (classified, 'label,text\na,"x\ny"\nb,one, two\n', "line 4: .* needs quotes"),
         (classified, 'label,text\na,"open\nb,two\n', "line 2: its quotes"),
         (classified, "a" + " x" * (MAX_TASK_TOKENS + 1), "line 1: .* limit of 5,000"),
         (classified, "label,text\n", "no examples"),
-        (read_tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected a word and its tag"),
-        (read_tagged, "1" + "\t_" * 9 + "\n2\tshort\n", "line 2: expected CoNLL-U"),
-        (read_tagged, "\n \n", "no examples"),
-        (read_tagged, "".join(f"O\tword{i}\n\n" for i in range(5001)), "5,001 different labels"),
+        (classified, '[{"text": "a", "label": "b"}]', "JSON document"),
+        (classified, '{"text": "a", "label": ["b", "c"]}', "line 1: expected a text"),
+        (classified, "".join(f"{i}\tsome text {i}\n" for i in range(9)), "occur only once"),
+        (classified, "1,a b,x\n2,c d,y\n3,e f,x\n", "not clear which column"),
+        (tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected a text"),
+        (tagged, "1" + "\t_" * 9 + "\n2\tshort\n", "line 2: expected CoNLL-U"),
+        (tagged, "\n \n", "no examples"),
+        (tagged, "O\ta\nO\tb\n\nB\tc\n", "does not look like words"),
+        (tagged, "Wort\tEtikett\na\tO\n\nb\tO\n", "may be a header"),
+        (tagged, "word,pos,ner\na,N,O\n\nb,N,O\n", "could be 'pos' or 'ner'"),
+        (tagged, "doc,word,tag\n1,a,O\n2,b,O\n", "where sentences end"),
+        (tagged, '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: expected a text"),
+        (tagged, "".join(f"w{i}\tT{i}\n\n" for i in range(5001)), "5,001 different labels"),
         (read_senses, "a%1\t0\tx\na%1\t2\tx y\n", "line 2: the index is past"),
         (read_senses, "a%1\t0\tx\na%1\t-1\tx y\n", "line 2: expected lemma"),
     ],
-    ids=range(11),
+    ids=range(20),
 )
-def test_a_malformed_row_is_named_by_its_line(tmp_path, read, text, message):
+def test_a_malformed_file_is_refused_with_its_cause(tmp_path, read, text, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(BilmError, match=message):
         read(tmp_path / "file")

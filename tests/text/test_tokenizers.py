@@ -1,10 +1,12 @@
 import gzip
 import json
+import random
 
 import numpy as np
 import pytest
 
 import bilm_jax
+from bilm_jax.corpus import indexing
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import reader
 from bilm_jax.text.tokenizers import Tokenizer
@@ -106,3 +108,34 @@ def test_sentencepiece_mistakes(bilm, tmp_path):
     prepare = "prepare", TRAIN, "--out", tmp_path / "corpus"
     bilm(*prepare, "--tokenizer", "sentencepiece", "--max-vocab", 50).refuses("--max-vocab")
     bilm(*prepare, "--sentencepiece-model", TRAIN).refuses("not a SentencePiece model")
+
+
+@pytest.mark.parametrize("tokenizer", [Tokenizer("words", True, True), Tokenizer(nfc=True)])
+def test_a_block_at_a_time_gives_the_tokens_of_a_line_at_a_time(tokenizer, monkeypatch):
+    from icu4py.breakers import SentenceBreaker
+
+    monkeypatch.setattr(indexing, "_BLOCK_CHARACTERS", 4000)
+    pieces = [
+        *"aB1.,-'\"?!)\u0301\u200d\u00a0\u2028\x1f\u200b😀中文。ไทยั",
+        *" " * 6,
+        "Mr.",
+        "U.S.",
+        "The",
+    ]
+    rng = random.Random(0)
+    lines = ["".join(rng.choices(pieces, k=rng.randrange(20))) for _ in range(800)]
+    sentences = [" ".join(line.split()) for line in lines if line.strip()]
+    if tokenizer.split_sentences:
+        sentences = [x for line in sentences for x in SentenceBreaker(line, "en@ss=standard")]
+    indexer = indexing.Indexer(tokenizer)
+    blocks = list(indexer.index(lines[i : i + 7] for i in range(0, 800, 7)))
+    words = list(indexer.ids)
+    found = [
+        [words[i] for i in ids]
+        for block in blocks
+        for ids in np.split(block.tokens, np.cumsum(block.lengths)[:-1])
+    ]
+    assert found == [tokenizer.tokenize(sentence) for sentence in sentences]
+    assert len(blocks) == 3 and sum(x.blank_lines for x in blocks) == sum(
+        not line.strip() for line in lines
+    )

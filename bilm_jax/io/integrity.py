@@ -1,0 +1,42 @@
+"""Checking a file against its SHA-256."""
+
+import logging
+from pathlib import Path
+
+from bilm_jax.errors import DamagedError
+from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.manifests import digest
+from bilm_jax.io.paths import sha256
+from bilm_jax.io.placeholders import HEAD_BYTES, refuse_placeholder
+
+REMEMBERED_BYTES = 64 << 20
+
+log = logging.getLogger(__name__)
+
+
+def verified(path: Path, checksum: str | None) -> Path:
+    if not path.is_file():
+        raise DamagedError(f"{path} is missing. Restore it from a copy, or make it again.")
+    with path.open("rb") as file:
+        refuse_placeholder(file.read(HEAD_BYTES), path)
+    if sha256(path) != checksum:
+        raise DamagedError(
+            f"{path} is truncated or damaged: it does not match its checksum. Restore it from a "
+            "copy, or make it again."
+        )
+    return path
+
+
+def verify_once(path: Path, checksum: str) -> None:
+    """A large file is read by one process of a host, and not again until something writes to it."""
+
+    def verify(folder: Path) -> None:
+        log.info(f"Verifying {path}")
+        verified(path, checksum)
+
+    if path.is_file() and (stat := path.stat()).st_size >= REMEMBERED_BYTES:
+        # No program can set the inode's change time back.
+        identity = checksum, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        cached_folder("verified", digest(identity)[:32], verify)
+    else:
+        verified(path, checksum)

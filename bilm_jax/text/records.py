@@ -1,0 +1,85 @@
+"""A file's texts: its lines, or one field of its JSON Lines, CSV or TSV."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from bilm_jax.errors import BilmError
+from bilm_jax.text import tables
+from bilm_jax.text.reader import ReadOptions, read_lines
+
+_RECORDS_AT_ONCE, _SAMPLE_LINES = 1_000, 200
+
+
+def read_records(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[list[str]]:
+    """Yields blocks of texts."""
+    blocks = read_lines(file, name, options.encoding)
+    head, field = next(blocks, []), options.text_field
+    blocks = itertools.chain([head], blocks)
+    lines = itertools.chain.from_iterable(blocks)
+    if tables.is_json_lines(next(filter(str.strip, head), ""), name):
+        texts = _json_field(lines, name, field)
+    elif layout := _table_layout(head[:_SAMPLE_LINES], name, field):
+        texts = _column(lines, name, field, *layout)
+    else:
+        return blocks
+    return iter(lambda: list(itertools.islice(texts, _RECORDS_AT_ONCE)), [])
+
+
+def _json_field(lines: Iterable[str], name: str, field: str) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        where = f"{name}, line {number}"
+        record = tables.json_object(line, where) if line.strip() else {field: ""}
+        if not isinstance(text := record.get(field), str):
+            raise BilmError(
+                f"{where}: no text in the field '{field}'. Its fields are: "
+                f"{', '.join(record)[:200]}. Name the field with --text-field."
+            )
+        yield tables.whole_characters(text)
+
+
+def _table_layout(head: list[str], name: str, field: str) -> tuple[int, str] | None:
+    """Returns the header's line, or 0 if there is none, and the delimiter."""
+    if not (suffix := re.search(r"(?i)\.([ct])sv(\.\w+)?$", name)):
+        # Under any other name, only a first line of bare column names makes a table.
+        if not re.fullmatch(r'[\w"#.-]*([\t,;|][\w"#.-]*)+', "".join(head[:1])[:10_000]):
+            return None
+        head = head[:1]
+    for width in (2, 1) if suffix else (2,):
+
+        def is_header(cells: list[str], width: int = width) -> bool:
+            return len(cells) >= width and field.lower() in cells
+
+        delimiters = ("\t" if suffix and suffix[1] in "tT" else ",") + tables.DELIMITERS
+        if not field.isdecimal() and (header := tables.find_header(head, delimiters, is_header)):
+            return header
+    filled = list(filter(str.strip, head)) if suffix else []
+    for delimiter in tables.DELIMITERS:
+        if sum(delimiter in line for line in filled) > 0.7 * len(filled):
+            if re.fullmatch(r"[1-9]\d{0,3}", field):
+                return 0, delimiter
+            raise BilmError(
+                f"{name} is a table with no column '{field}'; it begins {filled[0][:80]!r}. Give "
+                "--text-field the column's name, or its number if there is no header. If it is "
+                "plain text, rename it."
+            )
+    return None
+
+
+def _column(
+    lines: Iterator[str], name: str, field: str, header: int, delimiter: str
+) -> Iterator[str]:
+    above = list(itertools.islice(lines, header))
+    names = tables.loose_cells(above[-1].lower(), delimiter) if header else []
+    column = names.index(field.lower()) if header else int(field) - 1
+    rows = tables.split_rows(itertools.chain([""] * header, lines), delimiter, name)
+    width = len(names)
+    for number, cells in itertools.islice(rows, header, None):
+        width = width or len(cells)
+        if len(cells) > width or 0 < width <= column:
+            raise BilmError(
+                f"{name}, line {number}: expected the text in column {column + 1} of {width}, but "
+                f"the row has {len(cells)}. A text with the delimiter in it needs quotes."
+            )
+        yield "".join(cells[column : column + 1])
