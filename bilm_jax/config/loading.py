@@ -40,9 +40,12 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 
 def parse_overrides(overrides: Overrides) -> Settings:
-    if isinstance(overrides, Mapping):
-        return flatten(overrides)
+    """Of two values for one setting the later wins, as it does in `dict | dict`."""
     settings: Settings = {}
+    if isinstance(overrides, Mapping):
+        for key, given in overrides.items():
+            settings |= flatten({key: given})
+        return settings
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = assignment.partition("=")
         if not equals or not value.strip():

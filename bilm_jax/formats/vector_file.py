@@ -7,6 +7,7 @@ renamed when full, and the parts are joined at the end. They stay until the whol
 import re
 import time
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -26,10 +27,13 @@ class VectorFile:
     """Dataset `str(i)` for line i or, given the number of `rows`, one matrix with a row a line.
 
     `job` is a SHA-256 of the model, text and options: parts left by another job are refused.
+    `ids` has the names that some lines came with.
     """
 
-    def __init__(self, path: Path, job: str, sample: np.ndarray, rows: int | None) -> None:
-        self._path, self._sample, self._rows = path, sample, rows
+    def __init__(
+        self, path: Path, job: str, sample: np.ndarray, rows: int | None, ids: Mapping[int, str]
+    ) -> None:
+        self._path, self._sample, self._rows, self._ids = path, sample, rows, ids
         self._folder = path.with_name(f"{path.name}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self._folder.iterdir()} - {"lock"}
@@ -106,6 +110,8 @@ class VectorFile:
             if self._rows is not None:
                 shape = self._rows, self._sample.size
                 file.create_dataset(POOLED_DATASET, shape, self._sample.dtype)
+                if self._ids:
+                    file["ids"] = [self._ids.get(line, "") for line in range(self._rows)]
             for part in self._parts:
                 (first, end), (joined, sizes) = _span(part), _read(part)
                 if self._rows is not None:
@@ -113,7 +119,9 @@ class VectorFile:
                     check()
                     continue
                 for line, x in enumerate(np.split(joined, np.cumsum(sizes)[:-1], axis=1), first):
-                    file[str(line)] = x
+                    dataset = file.create_dataset(str(line), data=x)
+                    if line in self._ids:
+                        dataset.attrs["id"] = self._ids[line]
                     check()
         draft.replace(self._path)
 

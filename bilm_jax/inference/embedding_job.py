@@ -19,7 +19,8 @@ from bilm_jax.formats.vector_file import VectorFile
 from bilm_jax.inference.lines import tokenized_lines
 from bilm_jax.inference.model import TOKEN_BUDGET, Model, Pool, Start, check_length
 from bilm_jax.io.paths import PathLike, is_remote, locate
-from bilm_jax.text.sources import Source, names, repeatable
+from bilm_jax.text.sources import Source, names, read_all, repeatable
+from bilm_jax.text.tokenizers import Tokens
 
 _HDF5_BYTES_PER_LINE = 500
 
@@ -50,7 +51,11 @@ def embed_to_file(
         sources = repeatable(sources, Path(scratch))
         # This first pass also finds a bad line before any time is spent on the others.
         digest, lines, tokens = hashlib.sha256(json.dumps(asdict(options)).encode()), 0, 0
-        for sentence in tokenized_lines(model, sources):
+        ids = {}
+        for text in itertools.chain.from_iterable(read_all(sources)):
+            sentence = model.tokenize(text)
+            if isinstance(text, Tokens) and text.id:
+                ids[lines] = text.id
             digest.update(" ".join([*sentence, "\n"]).encode())
             lines, tokens = lines + 1, tokens + len(sentence)
             check_length(len(sentence), f"{names(sources)}: line {lines}")
@@ -60,7 +65,7 @@ def embed_to_file(
         size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
         log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
 
-        with VectorFile(path, digest.hexdigest(), sample, lines if pooled else None) as file:
+        with VectorFile(path, digest.hexdigest(), sample, lines if pooled else None, ids) as file:
             _check_disk(path, 2 * size - file.bytes_written)
             sentences = tokenized_lines(model, sources)
             done = sum(map(len, itertools.islice(sentences, file.lines)))

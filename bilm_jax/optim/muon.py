@@ -65,7 +65,7 @@ def _orthogonalized(weights: Named) -> Named:
     return results
 
 
-def _flops(shapes: Mapping[str, Shape], devices: int) -> float:
+def _flops(shapes: Mapping[str, Shape], devices: int) -> int:
     return sum(
         math.ceil(count * len(names) / devices) * plain_flops(*sorted(sides))
         for (count, *sides), names in _stacks(shapes).items()

@@ -21,7 +21,7 @@ class Optimizer(NamedTuple):
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""
-    flops: Callable[[Mapping[str, tuple[int, ...]], int], float] = lambda shapes, devices: 0.0
+    flops: Callable[[Mapping[str, tuple[int, ...]], int], int] = lambda shapes, devices: 0
     """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
 
 

@@ -41,7 +41,7 @@ class Columns:
         label = _place(table, width, self.label, _LABEL_NAMES[self.by_word], "--label-column")
         if text is None and label is None and not table.header:
             return self._unnamed(table, width)
-        if width == 2 or (self.by_word and not table.header):
+        if (width == 2 and (self.text or self.label)) or (self.by_word and not table.header):
             text = text if text is not None else None if label is None else int(label == 0)
             label = label if label is not None else 0 if text == width - 1 else width - 1
         if text is None or label is None or text == label:
@@ -80,7 +80,7 @@ class Columns:
         if self.by_word:
             odd = others.most_common(1)[0][0][:2].isupper() and not labels[0][:2].isupper()
         else:
-            odd = min(others.values()) > 1 or all(map(str.isdecimal, others))
+            odd = (len(labels) > 4 and min(others.values()) > 1) or all(map(str.isdecimal, others))
         if (known or odd) and all(re.fullmatch(r"[^\W\d][\w-]*( \w+)?", x) for x in first):
             _refuse(table, "the first row may be a header. If it is not, add one")
 

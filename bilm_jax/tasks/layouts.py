@@ -11,6 +11,7 @@ from bilm_jax.io.paths import PathLike
 from bilm_jax.text import tables
 from bilm_jax.text.reader import read_whole
 from bilm_jax.text.tables import Row
+from bilm_jax.text.token_files import conllu_rows
 
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 
@@ -37,7 +38,7 @@ def read_table(
     if tables.is_json_lines(first, name):
         return _json_table(lines, name, by_word)
     if by_word and re.match(r"[\d.-]+(\t.*?){9}", first[:10_000]):
-        return _conllu_table(lines, name)
+        return Table(name, _CONLLU, list(conllu_rows(lines, name)), "\t")
     start, delimiter = tables.find_header(lines, tables.DELIMITERS, is_header) or (0, "")
     # A sentence may have any words in it, so between spaces a header is the first line at most.
     if not start and (by_word or len(first.split()) == 2) and is_header(first.lower().split()):
@@ -88,17 +89,6 @@ def _without_comments(rows: list[Row], by_word: bool) -> Iterator[Row]:
                 continue
         may_be = not row.cells and (may_be or by_word)
         yield row
-
-
-def _conllu_table(lines: list[str], name: str) -> Table:
-    table = Table(name, _CONLLU, [], "\t")
-    for number, line in enumerate(lines, 1):
-        row = Row(number, line.strip().split("\t") if line.strip() and line[0] != "#" else [])
-        if row.cells and (len(row.cells) != 10 or not re.fullmatch(r"\d+([-.]\d+)?", row.cells[0])):
-            raise table.malformed(row, "expected CoNLL-U's ten columns, divided by tabs")
-        if not row.cells or row.cells[0].isdecimal():  # not a multiword range or an empty node
-            table.rows.append(row)
-    return table
 
 
 def _json_table(lines: list[str], name: str, by_word: bool) -> Table:

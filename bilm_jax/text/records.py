@@ -1,4 +1,4 @@
-"""A file's texts: its lines, or one field of its JSON Lines, CSV or TSV."""
+"""A file's texts: its lines, its sentences of tokens, or one field of its JSON Lines or CSV."""
 
 import itertools
 import re
@@ -8,6 +8,8 @@ from typing import IO
 from bilm_jax.errors import BilmError
 from bilm_jax.text import tables
 from bilm_jax.text.reader import ReadOptions, read_lines
+from bilm_jax.text.token_files import READERS
+from bilm_jax.text.tokenizers import Tokens
 
 _RECORDS_AT_ONCE, _SAMPLE_LINES = 1_000, 200
 
@@ -18,7 +20,10 @@ def read_records(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[l
     head, field = next(blocks, []), options.text_field
     blocks = itertools.chain([head], blocks)
     lines = itertools.chain.from_iterable(blocks)
-    if tables.is_json_lines(next(filter(str.strip, head), ""), name):
+    texts: Iterator[str]
+    if suffix := re.search(rf"\.({'|'.join(READERS)})(\.(gz|bz2|xz|zst))?$", name.lower()):
+        texts = READERS[suffix[1]](lines, name)
+    elif tables.is_json_lines(next(filter(str.strip, head), ""), name):
         texts = _json_field(lines, name, field)
     elif layout := _table_layout(head[:_SAMPLE_LINES], name, field):
         texts = _column(lines, name, field, *layout)
@@ -31,12 +36,15 @@ def _json_field(lines: Iterable[str], name: str, field: str) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         where = f"{name}, line {number}"
         record = tables.json_object(line, where) if line.strip() else {field: ""}
-        if not isinstance(text := record.get(field), str):
+        if isinstance(text := record.get(field), str):
+            yield tables.whole_characters(text)
+        elif isinstance(text, list) and all(isinstance(token, str) for token in text):
+            yield Tokens.of(list(map(tables.whole_characters, text)))
+        else:
             raise BilmError(
                 f"{where}: no text in the field '{field}'. Its fields are: "
                 f"{', '.join(record)[:200]}. Name the field with --text-field."
             )
-        yield tables.whole_characters(text)
 
 
 def _table_layout(head: list[str], name: str, field: str) -> tuple[int, str] | None:

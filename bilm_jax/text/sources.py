@@ -1,8 +1,8 @@
 """What a TEXT argument names: a file, a folder, a glob, standard input or a dataset."""
 
 import glob
-import json
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -69,12 +69,15 @@ def repeatable(sources: Sequence[Source], scratch: Path) -> list[Source]:
     """The same sources, with any that can be read only once, such as a pipe, kept in `scratch`."""
 
     def spooled(source: Source, path: Path) -> Source:
-        with path.open("w") as file:
-            file.writelines(json.dumps(block) + "\n" for block in source.read())
+        blocks = 0
+        with path.open("wb") as file:
+            for block in source.read():
+                pickle.dump(block, file)  # JSON would turn `Tokens` into plain strings
+                blocks += 1
 
         def read() -> Iterator[list[str]]:
-            with path.open() as file:
-                yield from map(json.loads, file)
+            with path.open("rb") as file:
+                yield from (pickle.load(file) for _ in range(blocks))
 
         return Source(source.name, read)
 

@@ -26,6 +26,19 @@ _LOCALE = "en@ss=standard"
 _RUNS = frozenset("-.`'")
 
 
+class Tokens(str):
+    """A sentence that came already split. As a string, it is its tokens with spaces between."""
+
+    tokens: list[str]
+    id: str | None
+
+    @classmethod
+    def of(cls, tokens: list[str], id: str | None = None) -> Self:
+        sentence = cls(" ".join(tokens))
+        sentence.tokens, sentence.id = tokens, id
+        return sentence
+
+
 class TokenizerEntry(TypedDict):
     """A tokenizer's settings, as manifests store them."""
 
@@ -43,6 +56,8 @@ class Tokenizer:
     """The serialised SentencePiece model."""
 
     def tokenize(self, sentence: str) -> list[str]:
+        if isinstance(sentence, Tokens) and self.kind != "sentencepiece":
+            return [unicodedata.normalize("NFC", x) if self.nfc else x for x in sentence.tokens]
         words = (unicodedata.normalize("NFC", sentence) if self.nfc else sentence).split()
         if self.kind == "whitespace":
             return words

@@ -204,7 +204,7 @@ def test_a_damaged_or_newer_corpus_is_refused(prepared, bilm, tmp_path):
     corpus = tmp_path / "corpus0"
     prepared(CLEAN)
     (corpus / "train.tokens").write_bytes(b"")
-    bilm(*tiny.train_arguments(corpus, tmp_path / "run")).refuses("train.tokens", "wrong size")
+    bilm(*tiny.train_arguments(corpus, tmp_path / "run")).refuses("train.tokens", "truncated")
     (corpus / "corpus.json").write_text(json.dumps({"format": "bilm-jax corpus", "version": 99}))
     bilm(*tiny.train_arguments(corpus, tmp_path / "run")).refuses("version 99", "Upgrade")
 

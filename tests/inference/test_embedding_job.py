@@ -53,6 +53,25 @@ def test_an_interrupted_job_goes_on_where_it_stopped(
     bilm(*command).refuses("already exists")
 
 
+@pytest.mark.parametrize("name", ["vi.conllu", "tokens.jsonl"])
+def test_tokens_that_come_split_stay_as_they_are(name, bilm, reference_export, tmp_path):
+    text, tokens = tiny.FIXTURES / "inputs/tokens" / name, ["Học sinh", "đọc", "sách"]
+    assert bilm("score", reference_export, text).json["tokens"] == tokens
+    bilm("embed", reference_export, text, "--out", tmp_path / "out.hdf5")
+    with h5py.File(tmp_path / "out.hdf5") as file:
+        assert list(file) == ["0"]
+        np.testing.assert_allclose(file["0"], bilm_jax.load(reference_export).embed([tokens])[0])
+
+
+def test_a_protein_keeps_its_name(bilm, reference_export, tmp_path):
+    command = "embed", reference_export, tiny.FIXTURES / "inputs/tokens/two.fasta", "--out"
+    bilm(*command, tmp_path / "each.hdf5")
+    bilm(*command, tmp_path / "mean.hdf5", "--pool", "mean")
+    with h5py.File(tmp_path / "each.hdf5") as each, h5py.File(tmp_path / "mean.hdf5") as mean:
+        assert {x.attrs["id"]: x.shape[1] for x in each.values()} == {"protA": 70, "protB": 15}
+        assert list(mean["ids"].asstr()) == ["protA", "protB"]
+
+
 def test_only_its_own_files_are_ever_removed(bilm, reference_export, tmp_path):
     (folder := tmp_path / "out.hdf5.partial").mkdir()
     (folder / "draft").write_text("mine")

@@ -36,7 +36,8 @@ def own_fraction(tree):
 
 def test_a_device_keeps_its_share_of_the_weights_and_of_the_optimiser_state():
     state = layout_of(4, "elmo-fast").abstract
-    assert 0.25 < own_fraction(state.model) == own_fraction(state.model_optimizer) < 0.255
+    for tree in (state.model, state.model_optimizer):  # Muon keeps two arrays for a bias
+        assert 0.25 < own_fraction(tree) < 0.255
     assert own_fraction(layout_of(3, "elmo-fast").abstract.model) == 1  # no side divides by 3
 
 

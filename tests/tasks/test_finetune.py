@@ -41,7 +41,7 @@ def files(tmp_path):
 def test_spans_and_their_f1_by_hand():
     truth = ["B-a", "I-a", "O", "B-b", "B-b", "I-a"]
     assert spans(truth) == {(0, 2, "a"), (3, 4, "b"), (4, 5, "b"), (5, 6, "a")}
-    result = scores([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], bio=True)
+    result = scores([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], by_span=True)
     assert result == {"accuracy": 0.5, "precision": 0.5, "recall": 0.25, "span_f1": 1 / 3}
     assert marks_spans(truth) and not marks_spans(["O", "INTJ"]) and not marks_spans(["O"])
 

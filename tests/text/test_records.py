@@ -56,6 +56,13 @@ def test_any_other_structure_is_refused(name, content, cause, tmp_path):
         texts(tmp_path / name)
 
 
+def test_a_conll_file_gives_its_words(tmp_path):
+    (tmp_path / "a.conll").write_text(
+        "-DOCSTART- O\n\n# id 1\nNew York\tB-LOC\n\n\n# O\nb O\n\n1 c O\n2 d O"
+    )
+    assert [x.tokens for x in texts(tmp_path / "a.conll")] == [["New York"], ["#", "b"], ["c", "d"]]
+
+
 def test_a_vocabularys_header_is_not_a_word(tmp_path):
     assert read_word_list(TOKENS / "vocab-header.csv") == ["the", "of"]
     for content in (

@@ -41,7 +41,9 @@ def test_a_run_resumes_after_the_base_preset_of_its_file_has_changed(corpus, bil
     """This run was made when `mini-fast` meant Adam."""
     (config := tmp_path / "mine.yaml").write_text("base: mini-adam\ntrain: {steps: 7}")
     run, arguments = Run(tmp_path / "run"), TrainArguments(config, corpus, tmp_path / "run")
-    made = wanted_record(replace(arguments, overrides=["softmax.negatives=5"]))
+    made = wanted_record(
+        replace(arguments, overrides=["softmax.negatives=5", "train.global_batch=4"])
+    )
     (run.checkpoints / "5").mkdir(parents=True)
     run.write(made, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
     config.write_text("base: mini-fast\ntrain: {steps: 9}")
