@@ -2,6 +2,8 @@ PYTHON ?= python3
 PYTHON37 ?= python3.7
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint requirements.txt
+# Packages are installed uncompiled, so Python must be free to cache the modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-processes lint docs drills peers requirements
 

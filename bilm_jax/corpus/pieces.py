@@ -1,13 +1,14 @@
 """Training a SentencePiece model on a text, or taking one that exists."""
 
-import io
 import logging
+import subprocess
+import sys
 import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
-import sentencepiece
 
+from bilm_jax.corpus import piece_trainer
 from bilm_jax.corpus.seeds import Purpose, generator
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.paths import locate
@@ -38,23 +39,17 @@ def train_pieces(sources: Sequence[Source], size: int, nfc: bool) -> bytes:
     if not lines:
         raise BilmError(f"{names(sources)}: the text is empty; it has no words.")
     log.info(f"Training SentencePiece on {len(lines):,} lines")
-    model = io.BytesIO()
-    try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=model,
-            vocab_size=size,
-            hard_vocab_limit=False,
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
+    command = sys.executable, "-P", piece_trainer.__file__, str(size)
+    trained = subprocess.run(command, input="\n".join(lines).encode(), capture_output=True)
+    said = trained.stderr.decode(errors="replace").strip()
+    if trained.returncode == piece_trainer.REFUSED:
         raise BilmError(
             f"SentencePiece could not make {size:,} pieces. It needs 259, and one for each common "
-            f"character, so --max-vocab may be too low: {str(error).rpartition(']')[2].strip()}"
-        ) from None
-    return model.getvalue()
+            f"character, so --max-vocab may be too low: {said}"
+        )
+    if trained.returncode:
+        raise RuntimeError(f"SentencePiece's trainer ended with code {trained.returncode}. {said}")
+    return trained.stdout
 
 
 def list_pieces(tokenizer: Tokenizer) -> list[str]:

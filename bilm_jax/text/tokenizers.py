@@ -68,9 +68,12 @@ class Tokenizer:
     def tokenize_words(self, words: list[str]) -> list[str]:
         """Returns each word's tokens, joined by spaces. Unless the kind is `sentencepiece`, a
         sentence's tokens are those of its words, so a text's distinct words are enough."""
-        text = "\n".join(words)
+        odd = [word for word in words if not (word.isascii() and word.isalpha())]  # or never split
+        text = "\n".join(odd)
         text = unicodedata.normalize("NFC", text) if self.nfc else text
-        return (_break_words(text) if self.kind == "words" else text).split("\n")[: len(words)]
+        spaced = (_break_words(text) if self.kind == "words" else text).split("\n")
+        changed = dict(zip(odd, spaced, strict=False))
+        return [changed.get(word, word) for word in words]
 
     def sentences(self, records: Iterable[str]) -> list[str]:
         """The records' lines or, if this tokenizer splits them, their sentences."""

@@ -3,6 +3,7 @@ import json
 import random
 
 import numpy as np
+import psutil
 import pytest
 
 import bilm_jax
@@ -139,3 +140,16 @@ def test_a_block_at_a_time_gives_the_tokens_of_a_line_at_a_time(tokenizer, monke
     assert len(blocks) == 3 and sum(x.blank_lines for x in blocks) == sum(
         not line.strip() for line in lines
     )
+
+
+@pytest.mark.processes
+def test_a_signal_stops_sentencepiece_however_long_it_would_train(tmp_path):
+    (text := tmp_path / "text.txt").write_text("\n".join(f"line {i}" for i in range(200_000)))
+    arguments = "prepare", text, "--tokenizer", "sentencepiece", "--out", tmp_path / "corpus"
+    process = tiny.spawn(arguments, tmp_path / "log")
+    children = psutil.Process(process.pid).children
+    (trainer,) = tiny.wait_until(lambda: [x for x in children() if "-P" in x.cmdline()])
+    trainer.suspend()
+    process.terminate()
+    assert process.wait(60) == 75 and not trainer.is_running()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "text.txt"]
