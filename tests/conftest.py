@@ -15,6 +15,7 @@ from bilm_jax.io import retries
 from tests import bucket as emulator
 from tests import reference, tiny
 from tests.file_server import FileServer
+from tests.hub import Hub
 
 # Before JAX is imported: look for no accelerator or cloud, and have devices to shard over.
 os.environ.update(
@@ -59,6 +60,10 @@ os.environ["BILM_CACHE"] = os.environ["BILM_TEST_CACHE"]
 # Every gs:// path of every test leads here, on loopback.
 _bucket = emulator.Bucket("127.0.0.1", 0)
 os.environ.update(emulator.environment(*_bucket.server_address))
+# So does every hf:// name.
+_hub = Hub()
+os.environ.update(HF_ENDPOINT=_hub.url, HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
+os.environ["HF_HOME"] = f"{os.environ['BILM_CACHE']}/hub"
 
 
 @dataclass
@@ -130,6 +135,15 @@ def bucket():
     """gs://bucket, empty and well behaved until the test gives it a `fault`."""
     yield _bucket
     _bucket.reset()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves `hub.folder`, into an empty cache."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    _hub.folder, _hub.served, _hub.is_down = tmp_path / "hub", set(), False
+    return _hub
 
 
 @pytest.fixture

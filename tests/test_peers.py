@@ -24,6 +24,42 @@ layers = torch.stack(module._elmo_lstm(ids)["activations"], 1)[:, :, 1:].detach(
 np.savez(out, *(x[:, :n] for x, n in zip(layers, (ids[..., 0] > 0).sum(1))), ids=ids)
 """
 
+DROP_IN = """
+import sys, torch
+from benchmarks.workers.allennlp_embed import import_elmo
+from bilm_jax.torch import allennlp as ours
+theirs, (model, text) = import_elmo(), sys.argv[1:]
+sentences = [line.split() for line in open(text, encoding="utf-8")][:8]
+words = ["@@PADDING@@", *sorted({word for sentence in sentences for word in sentence})]
+numbers = [torch.tensor([words.index(word) for word in sentence]) for sentence in sentences]
+ids, numbers = ours.batch_to_ids(sentences), torch.nn.utils.rnn.pad_sequence(numbers, True)
+cases = [
+    ({}, [ids]),
+    ({}, [ids.unflatten(0, (2, 4))]),
+    ({"scalar_mix_parameters": [0.3, -1, 2], "do_layer_norm": True}, [ids]),
+    ({"keep_sentence_boundaries": True}, [ids]),
+    ({"keep_sentence_boundaries": True, "do_layer_norm": True, "requires_grad": True}, [ids]),
+    ({"vocab_to_cache": words}, [ids, numbers]),
+]
+for options, inputs in cases:
+    files = f"{model}/options.json", f"{model}/weights.hdf5"
+    a, b = (x.Elmo(*files, 2, **options).eval()(*inputs) for x in (ours, theirs))
+    assert a.keys() == b.keys() and torch.equal(a["mask"], b["mask"])
+    a, b = (torch.stack(x["elmo_representations"]) for x in (a, b))
+    assert a.shape == b.shape and a.requires_grad == b.requires_grad
+    print((a - b).abs().max().item())
+"""
+
+
+def test_the_drop_in_gives_allennlps_results(trained, bilm, tmp_path, record_property):
+    if find_spec("allennlp") is None:
+        pytest.skip("allennlp is not installed; `make peers` installs it")
+    bilm("export", trained, "--format", "hdf5", "--out", tmp_path)
+    command = sys.executable, "-c", DROP_IN, tmp_path, reference.HELDOUT
+    errors = list(map(float, subprocess.check_output(command, cwd=TOP).split()))
+    record_property("largest_error", max(errors))
+    assert len(errors) == 6 and max(errors) < 1e-4
+
 
 @pytest.mark.parametrize("peer", ["bilm-tf", "allennlp"])
 def test_a_peer_gives_our_vectors(peer, trained, bilm, tmp_path, record_property):

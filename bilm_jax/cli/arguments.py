@@ -91,11 +91,13 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         parser.add_argument(
             "--options", metavar="FILE", help="for HDF5 weights, their options.json"
         )
+        parser.add_argument("--tokenizer", choices=["whitespace", "words"],
+                            help="default: the model's own, or whitespace")  # fmt: skip
 
 
 def load_model(arguments: argparse.Namespace) -> "Model":
     use_compilation_cache()
-    return bilm_jax.load(arguments.model, arguments.step, options=arguments.options)
+    return bilm_jax.load(arguments.model, **options(arguments, "step", "options", "tokenizer"))
 
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:

@@ -27,7 +27,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "embed", _embed, "write each line's vectors to HDF5")
     _add_per_line(parser)
     parser.add_argument("--out", required=True, metavar="FILE", help="a new .hdf5 file")
-    parser.add_argument("--layers", type=_numbers, metavar="0,1,2", help="default: all")
+    parser.add_argument("--layers", type=_layers, metavar="0,1,2|average", help="default: all")
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
     parser.add_argument("--pool", choices=["words", "mean", "max"],
                         help="pool pieces into words, or each sentence into one row")  # fmt: skip
@@ -37,6 +37,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--format", choices=["native", "hdf5", "onnx"], default="native")
     parser.add_argument("--state", choices=["warm", "zero"], default="warm", help="built into ONNX")
+    parser.add_argument("--quantize", choices=["int8"], help="for ONNX: smaller and faster")
     parser.add_argument("--no-softmax", action="store_true",
                         help="leave out the softmax and its vocabulary")  # fmt: skip
 
@@ -48,11 +49,11 @@ def _add_per_line(parser: argparse.ArgumentParser) -> None:
     shared.add_reading(parser)
 
 
-def _numbers(text: str) -> list[int]:
+def _layers(text: str) -> list[int] | str:
     try:
-        return [int(part) for part in text.split(",")]
+        return text if text == "average" else [int(part) for part in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0,2 or average") from None
 
 
 def _eval(arguments: argparse.Namespace) -> None:
@@ -109,6 +110,7 @@ def _embed(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    model, options = shared.load_model(arguments), shared.options(arguments, "format", "state")
+    options = shared.options(arguments, "format", "state", "quantize")
+    model = shared.load_model(arguments)
     written = bilm_jax.export(model, arguments.out, softmax=not arguments.no_softmax, **options)
     print(f"Wrote {arguments.out}, read it back and checked it against {written.source}")

@@ -1,6 +1,8 @@
-"""Models that are not local files yet: published names, URLs, gs:// folders and zips."""
+"""Models that are not local files yet: published names, URLs, the Hub, gs:// folders and zips."""
 
 import hashlib
+import os
+import re
 import shutil
 import zipfile
 import zlib
@@ -12,14 +14,24 @@ import yaml
 from etils import epath
 
 from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.formats import hub
 from bilm_jax.io.cache import cached_folder
-from bilm_jax.io.paths import bundled, copy_file, list_folder, sha256
+from bilm_jax.io.paths import PathLike, bundled, copy_file, is_remote, list_folder, locate, sha256
 
 MAX_UNZIPPED_BYTES = 64 << 30
 
 
 def published_models() -> dict[str, str]:
     return dict(yaml.safe_load((bundled("data") / "published-models.yaml").read_text()))
+
+
+def local_copy(location: PathLike) -> Path:
+    """A file or folder itself if it is local, and otherwise its copy in a cache."""
+    if (name := os.fspath(location)).startswith(hub.SCHEME):
+        return hub.fetch_from_hub(name)
+    if re.match("https?://", name):
+        return fetch_url(name)[0]
+    return _fetch_remote(locate(name)) if is_remote(name) else Path(locate(name))
 
 
 def fetch_url(url: str) -> tuple[Path, Path | None]:
@@ -40,7 +52,7 @@ def fetch_url(url: str) -> tuple[Path, Path | None]:
         return path, None
 
 
-def fetch_remote(path: epath.Path) -> Path:
+def _fetch_remote(path: epath.Path) -> Path:
     """A cached copy of a gs:// file, or of the files directly in a gs:// folder."""
     files = [x for x in list_folder(path) if not x.is_dir()] if path.is_dir() else [path]
     stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import NodeProto, TensorProto, checker, helper, numpy_helper, save_model
+from onnx import NodeProto, TensorProto, checker, helper, load_model, numpy_helper, save_model
+from onnxruntime.quantization import quantize_dynamic
 
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.formats.stored_model import Arrays
 from bilm_jax.io.manifests import VERSIONS
-from bilm_jax.text.characters import marker_ids
+from bilm_jax.text.characters import PADDING, marker_ids
 
-MODEL_FILE = "model.onnx"
+MODEL_FILE, _DATA_FILE = "model.onnx", "model.data"
 _OPSET, _IR_VERSION = 17, 8
 
 
@@ -49,18 +50,23 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
     g, width, lstm = _Graph("", []), config.encoder.max_characters, config.lstm
     batch, length = (g("Shape", "character_ids", start=i, end=i + 1) for i in (0, 1))
     mask = g("Greater", g("Gather", "character_ids", 0, axis=2), 0)
-    lengths = g("ReduceSum", g("Cast", mask, to=TensorProto.INT64), [1], keepdims=0)
-    words = _encode(g, config, weights, g("Reshape", "character_ids", [-1, width]))
+    places = g("CumSum", counts := g("Cast", mask, to=TensorProto.INT64), 1)
+    lengths = g("ReduceSum", counts, [1], keepdims=0)
+    # Padding may stand on either side, so each sentence's words are moved to the front.
+    _, order = g("TopK", g("Where", mask, places, 2**31), length, largest=0, outputs=2)
+    ids = g("GatherND", "character_ids", g("Unsqueeze", order, [2]), batch_dims=1)
+    ids = g("Concat", marker_ids(width) + 1, g("Reshape", ids, [-1, width]), axis=0)
+    encoded = _encode(g, config, weights, ids)
+    words = g("Slice", encoded, [2], [2**62], [0])
     words = g("Reshape", words, g("Concat", batch, length, [lstm.dim], axis=0), allowzero=1)
     words = g("Transpose", words, perm=[1, 0, 2])
-    markers = _encode(g, config, weights, marker_ids(width) + 1)
 
     def reverse(x: str) -> str:
         return str(g("ReverseSequence", x, lengths, batch_axis=1, time_axis=0))
 
     halves = []
     for d in (0, 1):
-        marker = g("Expand", g("Gather", markers, d), g("Concat", [1], batch, [lstm.dim], axis=0))
+        marker = g("Expand", g("Gather", encoded, d), g("Concat", [1], batch, [lstm.dim], axis=0))
         x, layers = g("Concat", marker, reverse(words) if d else words, axis=0), [words]
         for i in range(lstm.layers):
             state = [g("Expand", s[d], g("Concat", batch, [1], axis=0)) for s in start[i]]
@@ -69,7 +75,9 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
             output = g("Slice", x, [1], [2**62], [0])
             layers.append(reverse(output) if d else output)
         halves.append(g("Concat", *(g("Unsqueeze", layer, [0]) for layer in layers), axis=0))
-    joined = g("Transpose", g("Concat", *halves, axis=3), perm=[2, 0, 1, 3])
+    joined = g("Transpose", g("Concat", *halves, axis=3), perm=[2, 1, 0, 3])
+    back = g("Unsqueeze", g("Sub", g("Max", places, 1), 1), [2])
+    joined = g("Transpose", g("GatherND", joined, back, batch_dims=1), perm=[0, 2, 1, 3])
     g.name(g("Where", g("Unsqueeze", mask, [1, 3]), joined, 0.0), "embeddings")
     g.name(mask, "mask")
 
@@ -88,14 +96,34 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
         model_version=VERSIONS["export"],
     )
     large = sum(x.nbytes for x in weights.values()) > 1.9e9  # a protobuf holds at most 2 GB
-    save_model(model, folder / MODEL_FILE, save_as_external_data=large, location="model.data")
+    save_model(model, folder / MODEL_FILE, save_as_external_data=large, location=_DATA_FILE)
     checker.check_model(folder / MODEL_FILE)
 
 
-def _encode(g: _Graph, config: ModelConfig, weights: Arrays, ids: ArrayLike) -> str:
-    def affine(name: str, x: str) -> str:
-        return str(g("Gemm", x, weights[f"encoder.{name}.kernel"], weights[f"encoder.{name}.bias"]))
+def quantize(folder: Path) -> None:
+    """Rounds the matmuls' weights to 7 bits, since sums of 8 overflow on CPUs without VNNI."""
+    quantize_dynamic(
+        load_model(folder / MODEL_FILE),
+        rounded := folder / "int8.onnx",
+        op_types_to_quantize=["MatMul"],
+        per_channel=True,
+        reduce_range=True,
+        extra_options={"EnableSubgraph": True},
+    )
+    rounded.replace(folder / MODEL_FILE)
+    (folder / _DATA_FILE).unlink(missing_ok=True)
 
+
+def _encode(g: _Graph, config: ModelConfig, weights: Arrays, ids: str) -> str:
+    def affine(name: str, x: str) -> str:
+        kernel, bias = (weights[f"encoder.{name}.{part}"] for part in ("kernel", "bias"))
+        return str(g("Add", g("MatMul", x, kernel), bias))
+
+    # All windows of pure padding give the same response, so one past the longest word is enough.
+    used = g("And", g("Greater", ids, 0), g("Less", ids, PADDING + 1))
+    longest = g("ReduceMax", g("ReduceSum", g("Cast", used, to=TensorProto.INT64), [1], keepdims=0))
+    widest = max(width for width, _ in config.encoder.filters)
+    ids = g("Slice", ids, [0], g("Add", longest, widest), [1])
     table = np.pad(weights["encoder.characters"], ((1, 0), (0, 0)))  # id 0 is a padding word's
     embedded, pooled = g("Transpose", g("Gather", table, ids), perm=[0, 2, 1]), []
     for i in range(len(config.encoder.filters)):

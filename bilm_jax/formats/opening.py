@@ -1,13 +1,15 @@
 """Opening an export or anyone's ELMo weights, whatever their format and wherever they are."""
 
+import logging
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats import bilm_tf_checkpoint, fetching, hdf5, native
 from bilm_jax.formats.stored_model import StoredModel
-from bilm_jax.io.paths import PathLike, exists, is_remote, locate
+from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.io.placeholders import refuse_placeholder
 from bilm_jax.text.reader import COMPRESSED
 
@@ -17,23 +19,25 @@ _NOT_WEIGHTS = {
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Download the raw file that it links to",
 }
 
+log = logging.getLogger(__name__)
+
 
 def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel:
     """A file or folder of that name comes before a published model. `options` replaces the
     `options.json` that HDF5 weights have beside them."""
-    given = Path(locate(options)) if options else None
+    given = fetching.local_copy(options) if options else None
     name, published = os.fspath(model), fetching.published_models()
     if name in published and not os.path.exists(name):
         name = f"{published[name]}_weights.hdf5"
-    if is_url(name):
+    if re.match("https?://", name):
         path, beside = fetching.fetch_url(name)
         return _open_file(path, given or beside, options_rule=bool(given))
-    if not exists(location := locate(name)):
+    if not is_url(name) and not exists(locate(name)):
         raise BilmError(
             f"{name}: no such model. Name a run, an export, a folder, file or URL of ELMo "
             f"weights, or one of: {', '.join(published)}."
         )
-    path = fetching.fetch_remote(location) if is_remote(location) else Path(location)
+    path = fetching.local_copy(name)
     if given:
         if path.suffix not in (".hdf5", ".h5"):
             raise BilmError(f"{name} is not an .hdf5 file, so it takes no separate options.")
@@ -47,7 +51,7 @@ def is_downloaded(model: str) -> bool:
 
 
 def is_url(model: PathLike) -> bool:
-    return re.match(r"https?://", os.fspath(model)) is not None
+    return re.match(r"(https?|hf)://", os.fspath(model)) is not None
 
 
 def _open_file(path: Path, options: Path | None, options_rule: bool = False) -> StoredModel:
@@ -70,7 +74,9 @@ def _open_folder(folder: Path, name: str) -> StoredModel:
     if native.MANIFEST in names:
         return native.read_native(folder)
     if bilm_tf_checkpoint.checkpoint_steps(folder):
-        return bilm_tf_checkpoint.read_bilm_tf(folder)
+        if len(weights) != 1 or find_spec("tensorflow"):
+            return bilm_tf_checkpoint.read_bilm_tf(folder)
+        log.info(f"Reading {weights[0].name}. The checkpoint beside it needs TensorFlow.")
     if len(weights) == 1:
         return _open_file(weights[0], _options_beside(weights[0]))
     if len(entries) == 1 and entries[0].is_dir():

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, with_config
@@ -91,6 +92,15 @@ class StoredModel:
         vocabulary, arrays = self.read_softmax()
         check_finite(arrays, self.name)
         return vocabulary, arrays
+
+    def in_memory(self) -> Self:
+        """A copy that needs no file any more, and can be pickled."""
+        held = partial(_held, self.softmax()) if self.read_softmax else None
+        return replace(self, read_softmax=held, read_accumulators=None)
+
+
+def _held(softmax: tuple[Vocabulary, Arrays]) -> tuple[Vocabulary, Arrays]:
+    return softmax
 
 
 def dense_shapes(config: ModelConfig) -> dict[str, Shape]:

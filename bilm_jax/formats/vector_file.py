@@ -4,14 +4,17 @@ A kill can ruin an open HDF5 file. So lines are written to small part files, eac
 renamed when full, and the parts are joined at the end. They stay until the whole file is there.
 """
 
+import itertools
+import json
 import re
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
+import h5py
 import numpy as np
 from filelock import FileLock, Timeout
 
@@ -23,17 +26,26 @@ PART_BYTES, PART_SECONDS = 128 << 20, 30
 _JOB, _PART, _DRAFT = r"[0-9a-f]{64}", r"\d{12}-\d{12}\.npz", r"draft|joined\.hdf5"
 
 
+class Line(NamedTuple):
+    tokens: list[str]
+    id: str | None
+
+
+class Contents(NamedTuple):
+    sample: np.ndarray
+    """The vectors of some line."""
+    rows: int | None
+    """If given, the file has one matrix with a row for each line, and not a dataset for each."""
+    attributes: Mapping[str, object]
+    lines: Iterator[Line]
+    """They are read only when the parts are joined."""
+
+
 class VectorFile:
-    """Dataset `str(i)` for line i or, given the number of `rows`, one matrix with a row a line.
+    """`job` is a SHA-256 of the model, text and options: parts left by another job are refused."""
 
-    `job` is a SHA-256 of the model, text and options: parts left by another job are refused.
-    `ids` has the names that some lines came with.
-    """
-
-    def __init__(
-        self, path: Path, job: str, sample: np.ndarray, rows: int | None, ids: Mapping[int, str]
-    ) -> None:
-        self._path, self._sample, self._rows, self._ids = path, sample, rows, ids
+    def __init__(self, path: Path, job: str, contents: Contents) -> None:
+        self._path, self._contents = path, contents
         self._folder = path.with_name(f"{path.name}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self._folder.iterdir()} - {"lock"}
@@ -105,23 +117,23 @@ class VectorFile:
         self._waiting, self._waiting_bytes, self._flushed_at = [], 0, time.monotonic()
 
     def _join(self) -> None:
-        draft = self._folder / "joined.hdf5"
+        draft, (sample, rows, attributes, lines) = self._folder / "joined.hdf5", self._contents
         with create_hdf5(draft) as (file, check):
-            if self._rows is not None:
-                shape = self._rows, self._sample.size
-                file.create_dataset(POOLED_DATASET, shape, self._sample.dtype)
-                if self._ids:
-                    file["ids"] = [self._ids.get(line, "") for line in range(self._rows)]
+            file.attrs.update(attributes)
+            if rows is not None:
+                file.create_dataset(POOLED_DATASET, (rows, sample.size), sample.dtype)
+                file.create_dataset("tokens", (rows,), h5py.string_dtype())
             for part in self._parts:
                 (first, end), (joined, sizes) = _span(part), _read(part)
-                if self._rows is not None:
-                    file[POOLED_DATASET][first:end] = joined.reshape(end - first, -1)
+                own = list(itertools.islice(lines, end - first))
+                if rows is not None:
+                    _write_rows(file, slice(first, end), joined.reshape(end - first, -1), own)
                     check()
                     continue
-                for line, x in enumerate(np.split(joined, np.cumsum(sizes)[:-1], axis=1), first):
-                    dataset = file.create_dataset(str(line), data=x)
-                    if line in self._ids:
-                        dataset.attrs["id"] = self._ids[line]
+                vectors = np.split(joined, np.cumsum(sizes)[:-1], axis=1)
+                for number, (x, line) in enumerate(zip(vectors, own, strict=True), first):
+                    written = file.create_dataset(str(number), data=x).attrs
+                    written.update({"tokens": _json(line)} | ({"id": line.id} if line.id else {}))
                     check()
         draft.replace(self._path)
 
@@ -129,6 +141,18 @@ class VectorFile:
         for entry in self._folder.iterdir():
             if re.fullmatch(pattern, entry.name):
                 entry.unlink()
+
+
+def _write_rows(file: h5py.File, span: slice, vectors: np.ndarray, lines: list[Line]) -> None:
+    file[POOLED_DATASET][span], file["tokens"][span] = vectors, list(map(_json, lines))
+    if any(line.id for line in lines):
+        ids = file.require_dataset("ids", file["tokens"].shape, h5py.string_dtype())
+        ids[span] = [line.id or "" for line in lines]
+
+
+def _json(line: Line) -> str:
+    """An attribute has room for one string of any length, but not for thousands of short ones."""
+    return json.dumps(line.tokens, ensure_ascii=False)
 
 
 def _read(part: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
@@ -9,9 +10,11 @@ from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.inference.model import Start, load
 from bilm_jax.io.paths import PathLike
 from bilm_jax.model.bilm import BiLM
-from bilm_jax.model.padded import sentence_layers
+from bilm_jax.model.padded import bucketed, sentence_layers
 from bilm_jax.model.scalar_mix import ScalarMix
 from bilm_jax.model.weights import named_arrays, stored
+
+_compiled_layers = jax.jit(sentence_layers, static_argnums=3)
 
 
 class Frozen(nnx.Variable):
@@ -28,6 +31,7 @@ class Elmo(nnx.Module):
     - `trainable` makes the biLM's own weights parameters too.
     - `dropout` applies to each mix's output, until `eval()`.
     - `state` is the start state, which is computed once, from the weights as loaded.
+    - `options` is as for `load`.
     """
 
     def __init__(
@@ -41,11 +45,12 @@ class Elmo(nnx.Module):
         l2: float = 0.0,
         state: Start = "warm",
         rngs: nnx.Rngs | None = None,
+        options: PathLike | None = None,
     ) -> None:
         require_choice("state", state, ("warm", "zero"))
         if dropout and rngs is None:
             raise BilmError("Dropout needs randomness: pass rngs=nnx.Rngs(seed).")
-        loaded = load(model)
+        loaded = load(model, options=options)
         config, self._compute = loaded.stored.config, loaded.reader.compute
         bilm = BiLM(stored(jax.device_put(loaded.stored.weights)), config)
         # The biLM is held as its structure and its weights. Users' checkpoints of this module name
@@ -61,8 +66,8 @@ class Elmo(nnx.Module):
     def __call__(
         self, ids: Int[Array, "batch words chars"]
     ) -> tuple[list[Float[Array, "batch words dim"]], Bool[Array, "batch words"]]:
-        """Takes what `batch_to_ids` gives. Returns each mix's vectors, which are zero at padding,
-        and the mask of real words."""
+        """Takes what `batch_to_ids` gives, with padding on either side. Returns each mix's vectors,
+        which are zero at padding, and the mask of real words."""
         layers, mask = self.layers(ids)
         return [self.dropout(mix(layers, mask)) for mix in self.mixes], mask
 
@@ -74,7 +79,14 @@ class Elmo(nnx.Module):
         width = bilm.config.encoder.max_characters
         if ids.ndim != 3 or ids.shape[2] != width:
             raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
-        return sentence_layers(bilm, self.start.get_value(), jnp.asarray(ids), self._compute)
+        batch, words, _ = ids.shape
+        if isinstance(ids, jax.core.Tracer):  # the caller's `jit` has settled the shape
+            ids = jnp.pad(ids, [(0, int(not batch)), (0, int(not words)), (0, 0)])
+        else:
+            more = [(0, bucketed(batch, 1) - batch), (0, bucketed(words, 8) - words), (0, 0)]
+            ids = jnp.asarray(np.pad(ids, more))
+        layers, mask = _compiled_layers(bilm, self.start.get_value(), ids, self._compute)
+        return layers[:batch, :, :words], mask[:batch, :words]
 
     def penalty(self) -> Float[Array, ""]:
         """Returns the mixes' L2 term, to add to the task's loss."""

@@ -8,16 +8,16 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.vector_file import VectorFile
+from bilm_jax.formats.vector_file import Contents, Line, VectorFile
 from bilm_jax.inference.lines import tokenized_lines
-from bilm_jax.inference.model import TOKEN_BUDGET, Model, Pool, Start, check_length
+from bilm_jax.inference.model import TOKEN_BUDGET, Layers, Model, Pool, Start, check_length
 from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text.sources import Source, names, read_all, repeatable
 from bilm_jax.text.tokenizers import Tokens
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class EmbedOptions:
     state: Start = "warm"
-    layers: Sequence[int] | None = None
+    layers: Layers = None
     dtype: str = "float32"
     pool: Pool | None = None
 
@@ -51,21 +51,24 @@ def embed_to_file(
         sources = repeatable(sources, Path(scratch))
         # This first pass also finds a bad line before any time is spent on the others.
         digest, lines, tokens = hashlib.sha256(json.dumps(asdict(options)).encode()), 0, 0
-        ids = {}
-        for text in itertools.chain.from_iterable(read_all(sources)):
-            sentence = model.tokenize(text)
-            if isinstance(text, Tokens) and text.id:
-                ids[lines] = text.id
-            digest.update(" ".join([*sentence, "\n"]).encode())
+        size = 0
+        for sentence in tokenized_lines(model, sources):
+            digest.update(spelled := " ".join([*sentence, "\n"]).encode())
+            size += 2 * len(spelled)  # the file keeps the tokens, in JSON
             lines, tokens = lines + 1, tokens + len(sentence)
             check_length(len(sentence), f"{names(sources)}: line {lines}")
         for _, array in sorted((model.stored.weights | model.stored.start).items()):
             digest.update(zlib.crc32(array.data).to_bytes(4))
-        size = lines * sample.nbytes if pooled else tokens * sample.nbytes
+        size += lines * sample.nbytes if pooled else tokens * sample.nbytes
         size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
         log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
 
-        with VectorFile(path, digest.hexdigest(), sample, lines if pooled else None, ids) as file:
+        settings = asdict(options) | {"tokenizer": model.stored.tokenizer.kind}
+        about = {"model": model.stored.name} | {k: x for k, x in settings.items() if x is not None}
+        contents = Contents(
+            sample, lines if pooled else None, about, _lines(model, sources, options)
+        )
+        with VectorFile(path, digest.hexdigest(), contents) as file:
             _check_disk(path, 2 * size - file.bytes_written)
             sentences = tokenized_lines(model, sources)
             done = sum(map(len, itertools.islice(sentences, file.lines)))
@@ -84,6 +87,13 @@ def embed_to_file(
                         log.info(f"Estimated time left: {tqdm.format_interval(left)}")
                         estimated = True
     return lines
+
+
+def _lines(model: Model, sources: Sequence[Source], options: EmbedOptions) -> Iterator[Line]:
+    by_word = options.pool == "words" and model.stored.tokenizer.kind == "sentencepiece"
+    for text in itertools.chain.from_iterable(read_all(sources)):
+        tokens = text.split() if by_word else model.tokenize(text)
+        yield Line(tokens, text.id if isinstance(text, Tokens) else None)
 
 
 def _check_disk(path: Path, needed: int) -> None:

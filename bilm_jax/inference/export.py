@@ -1,6 +1,5 @@
 """Exports, each read back and compared with its source before it counts as written."""
 
-import json
 import logging
 from dataclasses import replace
 from functools import cache
@@ -11,18 +10,20 @@ import numpy as np
 
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats import hdf5, native
-from bilm_jax.formats.stored_model import Arrays, StoredModel, describe_lineage
+from bilm_jax.formats.stored_model import Arrays, StoredModel
 from bilm_jax.inference.model import Model, Start, load
-from bilm_jax.inference.zero_start import ZeroStartCost, zero_start_cost
+from bilm_jax.inference.model_card import model_card
+from bilm_jax.inference.zero_start import zero_start_cost
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike, locate
-from bilm_jax.text.sentence_lists import batch_to_ids
+from bilm_jax.text.passage import warm_passage
+from bilm_jax.text.sentence_lists import padded_ids
 
 Format = Literal["native", "hdf5", "onnx"]
 
 
 _LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "model.onnx"}
-_ONNX_TOLERANCE = 1e-4
+_ONNX_TOLERANCE, _INT8_COSINE = 1e-4, 0.99
 _SAMPLE = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
 
 log = logging.getLogger(__name__)
@@ -45,25 +46,32 @@ def export(
     step: int | str | None = None,
     softmax: bool = True,
     state: Start = "warm",
+    quantize: Literal["int8"] | None = None,
 ) -> Export:
     """Writes a model's frozen weights to the new folder `out`, and reads them back to check.
 
     `model` and `step` are as for `load`, or `model` is already loaded. `softmax=False` leaves the
-    softmax and the vocabulary out of a native export. `state` is built into an ONNX export.
+    softmax and the vocabulary out of a native export. `state` is built into an ONNX export,
+    whose matrices `quantize="int8"` rounds to a quarter of their size.
 
     >>> written = bilm_jax.export("runs/mini", "exports/mini", format="hdf5", step="best")
     """
     require_choice("format", format, get_args(Format))
     require_choice("state", state, get_args(Start))
+    require_choice("quantize", quantize, (None, "int8"))
+    if quantize and format != "onnx":
+        raise BilmError("Only an ONNX export can be quantised. Add --format onnx.")
     if isinstance(model, Model) and step is not None:
         raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
     loaded = model if isinstance(model, Model) else load(model, step)
-    _write(loaded, out, format, softmax, state)
+    _write(loaded, out, format, softmax, state, quantize is not None)
     return Export(str(locate(out)), loaded.stored.name)
 
 
-def _write(loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Start) -> None:
-    model = loaded.stored
+def _write(
+    loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Start, int8: bool
+) -> None:
+    model, notes = loaded.stored, {"Format": str(kind)}
     loaded.embed(_SAMPLE)  # which refuses a model whose vectors are not finite
     cost = zero_start_cost(loaded) if kind == "hdf5" else None
     keep = softmax and kind == "native" and model.read_softmax
@@ -76,9 +84,10 @@ def _write(loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Sta
             hdf5.write_hdf5(model, folder)
             _compare(model, hdf5.read_hdf5(folder / hdf5.WEIGHTS_FILE, folder / hdf5.OPTIONS_FILE))
         else:
-            _export_onnx(loaded, folder, state)
-        label = f"onnx, from the {state} state" if kind == "onnx" else kind
-        (folder / "README.md").write_text(model_card(model, label, cost), "utf-8")
+            notes = _export_onnx(loaded, folder, state, int8)
+        if cost:
+            notes["From a zero state, as in bilm-tf and AllenNLP"] = str(cost)
+        (folder / "README.md").write_text(model_card(model, kind == "onnx", notes), "utf-8")
     if cost and cost.is_large:
         log.warning(
             f"bilm-tf and AllenNLP start from a zero state, which suits this model badly: {cost}. "
@@ -87,62 +96,40 @@ def _write(loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Sta
         )
 
 
-def model_card(model: StoredModel, kind: str, zero_start: ZeroStartCost | None = None) -> str:
-    lstm, history = model.config.lstm, model.history
-    entries = {
-        "Format": kind,
-        "Parameters": f"{sum(x.size for x in model.weights.values()):,}, without the softmax",
-        "Vectors": f"{lstm.layers + 1} layers of {2 * lstm.dim}",
-        "Tokenizer": model.tokenizer.kind,
-        "Softmax and vocabulary": "included" if model.read_softmax else "left out",
-        "Corpus": "not recorded",
-        "Steps": f"{history['step']:,}" if "step" in history else "not recorded",
-        "Held-out perplexity": "not measured",
-    }
-    if corpus := history.get("corpus"):
-        sizes = "{words:,} words, with a vocabulary of {vocabulary:,}".format(**corpus["report"])
-        entries["Corpus"] = f"{_quoted(corpus['name'])}: {sizes}"
-    if mix := history.get("mix"):
-        entries["Mixed in"] = ", ".join(f"{_quoted(name)} at {x:g}" for name, x in mix.items())
-    if lineage := history.get("lineage"):
-        quoted = [ancestor | {"name": _quoted(ancestor["name"])} for ancestor in lineage]
-        entries["Lineage"] = describe_lineage(quoted)
-    if perplexity := history.get("heldout_perplexity"):
-        entries["Held-out perplexity"] = (
-            f"{perplexity:.1f} (full softmax, carried state), comparable only with figures for "
-            "the same text and vocabulary"
-        )
-    if zero_start:
-        entries["From a zero state, as in bilm-tf and AllenNLP"] = str(zero_start)
-    config = history.get("config") or {"model": model.config.model_dump(mode="json")}
-    sections = ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in config.items())
-    return (
-        "# A biLM exported by bilm-jax\n\n"
-        + "".join(f"- **{name}:** {value}\n" for name, value in entries.items())
-        + f"\n## Config\n\n```json\n{{\n{sections}\n}}\n```\n"
-    )
-
-
-def _quoted(name: str) -> str:
-    return "`" + "".join(c if c.isalnum() or c in "._-" else " " for c in name) + "`"
-
-
-def _export_onnx(loaded: Model, folder: Path, state: Start) -> None:
+def _export_onnx(loaded: Model, folder: Path, state: Start, int8: bool) -> dict[str, str]:
+    """Returns what the card should say of it."""
     try:
         import onnxruntime
 
-        from bilm_jax.formats.onnx import MODEL_FILE, write_onnx
+        from bilm_jax.formats.onnx import MODEL_FILE, quantize, write_onnx
     except ImportError as error:
         raise BilmError(f"Exporting to ONNX needs the `onnx` extra: {error}") from None
-    model = loaded.stored
+    model, sentences = loaded.stored, _SAMPLE + warm_passage(loaded.stored.tokenizer)
+    ours = np.concatenate(loaded.embed(sentences, state), axis=1)
+
+    def theirs() -> np.ndarray:
+        ids = padded_ids(sentences, model.config.encoder.max_characters)
+        run = onnxruntime.InferenceSession(folder / MODEL_FILE, providers=["CPUExecutionProvider"])
+        layers, mask = run.run(["embeddings", "mask"], {"character_ids": ids})
+        return np.asarray(layers.swapaxes(0, 1)[:, mask])
+
     write_onnx(model.config, model.weights, loaded.reader.start_state(state), folder)
     model.tokenizer.save(folder)
-    ids = batch_to_ids(_SAMPLE, model.config.encoder.max_characters)
-    session = onnxruntime.InferenceSession(folder / MODEL_FILE, providers=["CPUExecutionProvider"])
-    (theirs,) = session.run(["embeddings"], {"character_ids": ids})
-    for padded, ours in zip(theirs, loaded.embed(_SAMPLE, state), strict=True):
-        if not np.allclose(padded[:, : ours.shape[1]], ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
-            raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
+    if not np.allclose(theirs(), ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
+        raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
+    notes = {"Format": f"onnx, from the {state} state"}
+    if int8:
+        quantize(folder)
+        rounded = theirs()
+        lengths = np.linalg.norm(ours, axis=2) * np.linalg.norm(rounded, axis=2)
+        cosine = ((ours * rounded).sum(axis=2) / lengths).mean(axis=1).min()
+        if not cosine >= _INT8_COSINE:
+            raise BilmError(
+                f"In int8, one layer of {model.name} has a mean cosine of only {cosine:.3f} with "
+                f"its true vectors, where {_INT8_COSINE} is needed. Export it without --quantize."
+            )
+        notes["Weights"] = f"int8; each layer's mean cosine with float32 is at least {cosine:.4f}"
+    return notes
 
 
 def _compare(source: StoredModel, copy: StoredModel) -> None:

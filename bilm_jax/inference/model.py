@@ -1,8 +1,10 @@
 """The loaded model: what `bilm_jax.load` returns."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import numpy as np
@@ -25,37 +27,57 @@ from bilm_jax.parallel.full_softmax import FullSoftmax
 from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runs.opening import open_model
+from bilm_jax.runtime.forks import refuse_forked_process
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sentence_lists import checked_sentences
+from bilm_jax.text.sentence_lists import checked_sentences, cut_warning, first_cut_word
 from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import WORD_MARK
 from bilm_jax.text.vocabulary import Vocabulary
 
 Start = Literal["warm", "zero"]
 Pool = Literal["words", "mean", "max"]
+Layers = Sequence[int] | Literal["average"] | None
 
 TOKEN_BUDGET = 16_000
 MAX_EMBEDDED_TOKENS = 100_000  # in one sentence, whose vectors must be in memory together
 
+log = logging.getLogger(__name__)
+
 
 class Model:
     """A frozen biLM, as `load` returns it. A sentence's vectors and scores never depend on other
-    sentences or on earlier calls.
+    sentences or on earlier calls. It can be copied and pickled; a pickle holds all its weights.
 
     >>> model = bilm_jax.load("runs/demo/export")
     >>> model.embed([["the", "river", "bank"]])[0].shape
     (3, 3, 128)
     """
 
+    _has_warned = False
+
     def __init__(self, stored: StoredModel) -> None:
-        self.stored, device = stored, jax.local_devices()[0]
+        refuse_forked_process()
+        self.stored = stored
+
+    def __getstate__(self) -> dict[str, StoredModel]:
+        return {"stored": self.stored.in_memory()}
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @cached_property
+    def reader(self) -> WindowReader:
+        stored, device = self.stored, jax.local_devices()[0]
         bilm = BiLM(weights.stored(jax.device_put(stored.weights, device)), stored.config)
         reached = tuple(
             LSTMState._make(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields)
             for i in range(stored.config.lstm.layers if stored.start else 0)
         )
         compute = compute_for(device, "float32")
-        self.reader = WindowReader(bilm, compute, stored.tokenizer, reached or None)
+        return WindowReader(bilm, compute, stored.tokenizer, reached or None)
 
     @property
     def layers(self) -> int:
@@ -76,18 +98,19 @@ class Model:
         sentences: Iterable[Sequence[str]],
         state: Start = "warm",
         *,
-        layers: Sequence[int] | None = None,
+        layers: Layers = None,
         dtype: str = "float32",
         pool: Pool | None = None,
     ) -> list[np.ndarray] | np.ndarray:
         """Returns an array of shape (layers, tokens, dim) for each list of tokens.
 
+        `layers` lists those to keep, or is `"average"` for one layer that is the mean of all.
         `pool="words"` averages SentencePiece pieces into words. `"mean"` and `"max"` pool each
         sentence, and give one matrix of shape (sentences, layers x dim).
         """
         vectors = list(self.iter_embed(sentences, state, layers=layers, dtype=dtype, pool=pool))
         if pool in ("mean", "max"):
-            width = len(self._chosen(layers)) * self.dim
+            width = (1 if isinstance(layers, str) else len(self._chosen(layers))) * self.dim
             return np.array(vectors, dtype).reshape(len(vectors), width)
         return vectors
 
@@ -96,17 +119,23 @@ class Model:
         sentences: Iterable[Sequence[str]],
         state: Start = "warm",
         *,
-        layers: Sequence[int] | None = None,
+        layers: Layers = None,
         dtype: str = "float32",
         pool: Pool | None = None,
     ) -> Iterator[np.ndarray]:
         """Yields what `embed` returns, one sentence at a time, in order and in bounded memory."""
         require_choice("state", state, ("warm", "zero"))
+        refuse_forked_process()
         require_choice("pool", pool, (None, "words", "mean", "max"))
         require_choice("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
-        chosen, blocks = self._chosen(layers), _blocks(checked_sentences(sentences))
+        chosen, blocks = self._chosen(layers), self._blocks(checked_sentences(sentences))
+
+        def finished(vectors: np.ndarray, tokens: list[str]) -> np.ndarray:
+            vectors = vectors.mean(axis=0, keepdims=True) if isinstance(layers, str) else vectors
+            return self._finite(self._pooled(vectors, tokens, pool).astype(dtype))
+
         return (
-            self._finite(self._pooled(vectors, tokens, pool).astype(dtype))
+            finished(vectors, tokens)
             for block in blocks
             for tokens, vectors in zip(block, self._vectors(block, state, chosen), strict=True)
         )
@@ -120,6 +149,7 @@ class Model:
         vocabulary is scored as `<UNK>`. An empty sentence has no entries.
         """
         require_choice("state", state, ("warm", "zero"))
+        refuse_forked_process()
         vocabulary, scorer = self._scoring
 
         def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
@@ -127,7 +157,8 @@ class Model:
             for entries in scorer.log_probabilities(text, target_ids(vocabulary, text), state):
                 yield self._finite(entries) if entries.shape[1] > 1 else entries[:, :0]
 
-        return (one for block in _blocks(checked_sentences(sentences)) for one in scores(block))
+        blocks = self._blocks(checked_sentences(sentences))
+        return (one for block in blocks for one in scores(block))
 
     def evaluate(
         self,
@@ -144,6 +175,7 @@ class Model:
 
         >>> perplexity = model.evaluate("test.txt").perplexity
         """
+        refuse_forked_process()
         reading = ReadOptions(encoding, text_field)
         return evaluate(self.stored, *self._scoring, text, reading, state, streams)
 
@@ -164,8 +196,18 @@ class Model:
             )
         return results
 
-    def _chosen(self, layers: Sequence[int] | None) -> list[int]:
-        chosen = list(range(self.layers) if layers is None else layers)
+    def _blocks(self, sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
+        width = self.stored.config.encoder.max_characters
+        for block in _within_budget(sentences):
+            if not self._has_warned and (word := first_cut_word(block, width)):
+                log.warning(cut_warning(width, word))
+                self._has_warned = True
+            yield block
+
+    def _chosen(self, layers: Layers) -> list[int]:
+        if isinstance(layers, str):
+            require_choice("layers", layers, ("average",))
+        chosen = list(range(self.layers) if layers is None or isinstance(layers, str) else layers)
         if not chosen or any(layer not in range(-self.layers, self.layers) for layer in chosen):
             raise BilmError(f"layers is {chosen}; choose among 0 to {self.layers - 1}.")
         return chosen
@@ -198,14 +240,26 @@ class Model:
 
 
 def load(
-    model: PathLike, step: int | str | None = None, *, options: PathLike | None = None
+    model: PathLike,
+    step: int | str | None = None,
+    *,
+    options: PathLike | None = None,
+    tokenizer: Literal["whitespace", "words"] | None = None,
 ) -> Model:
     """Opens a run, an export, or anyone's ELMo weights.
 
     For a run, `step` is a checkpoint's step or `"best"`; the latest is the default. For an `.hdf5`
-    file, `options` names its `options.json`, if that does not lie beside it.
+    file, `options` names its `options.json`, if that does not lie beside it. `tokenizer` replaces
+    the model's own, which for other people's weights is `"whitespace"`.
     """
-    return Model(open_model(model, step, options))
+    require_choice("tokenizer", tokenizer, (None, "whitespace", "words"))
+    refuse_forked_process()
+    opened = open_model(model, step, options)
+    if tokenizer and opened.tokenizer.kind == "sentencepiece":
+        raise BilmError(f"{model} reads SentencePiece pieces, so it takes no other tokenizer.")
+    if tokenizer:
+        opened = replace(opened, tokenizer=replace(opened.tokenizer, kind=tokenizer))
+    return Model(opened)
 
 
 def check_length(tokens: int, what: str) -> None:
@@ -216,7 +270,7 @@ def check_length(tokens: int, what: str) -> None:
         )
 
 
-def _blocks(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
+def _within_budget(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
     block: list[list[str]] = []
     size = 0
     for sentence in sentences:

@@ -9,6 +9,12 @@ from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import PADDING, marker_ids
 
 
+def bucketed(size: int, smallest: int) -> int:
+    """Rounds up to one of 2, 3, 4, 6, 8, 12 and so on, so that few shapes need compiling."""
+    power = 1 << (max(size, smallest) - 1).bit_length()
+    return 3 * power // 4 if max(size, smallest) <= 3 * power // 4 else power
+
+
 def mirrored(x: Float[Array, "time rows dim"], mask: Bool[Array, "time rows"]) -> Array:
     """Reverses each sentence within its own length. Doing so twice restores it."""
     time = jnp.arange(len(mask))[:, None]
@@ -18,7 +24,20 @@ def mirrored(x: Float[Array, "time rows dim"], mask: Bool[Array, "time rows"]) -
 def sentence_layers(
     model: BiLM, start: State, ids: Int[Array, "batch words chars"], compute: Compute
 ) -> tuple[Float[Array, "batch layers words dim"], Bool[Array, "batch words"]]:
-    """Takes ids from `batch_to_ids`. Returns what `Model.embed` gives, and the words' mask."""
+    """Takes ids from `batch_to_ids`, with padding on either side. Returns what `Model.embed` gives,
+    and the words' mask."""
+    mask = ids[..., 0] > 0
+    words_first = jnp.argsort(~mask, axis=1, stable=True)
+    layers = _padded_right(
+        model, start, jnp.take_along_axis(ids, words_first[..., None], 1), compute
+    )
+    places = jnp.maximum(mask.cumsum(axis=1) - 1, 0)
+    return jnp.take_along_axis(layers, places[:, None, :, None], 2) * mask[:, None, :, None], mask
+
+
+def _padded_right(
+    model: BiLM, start: State, ids: Int[Array, "batch words chars"], compute: Compute
+) -> Float[Array, "batch layers words dim"]:
     ids, (batch, length, width) = ids.swapaxes(0, 1), ids.shape
     mask, dim = ids[..., 0] > 0, model.config.lstm.dim
     characters = jnp.where(ids > 0, ids - 1, PADDING).reshape(-1, width)
@@ -29,4 +48,4 @@ def sentence_layers(
     outputs, _ = model(x, jax.tree.map(lambda s: jnp.repeat(s, batch, axis=1), start), compute)
     halves = [(y[0, 1:], mirrored(y[1, 1:], mask)) for y in outputs]
     layers = jnp.stack([jnp.concatenate(pair, -1) for pair in [(words, words), *halves]])
-    return (layers * mask[..., None]).transpose(2, 0, 1, 3), mask.T
+    return layers.transpose(2, 0, 1, 3)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bilm_jax.inference.model import Model
+from bilm_jax.model.padded import bucketed
 from bilm_jax.tasks.network import NO_WORD, UNKNOWN, TaskSpec
 
 NO_LABEL = -1
@@ -24,8 +25,7 @@ def buckets(lengths: Sequence[int], rows: int, order: Iterable[int]) -> list[Buc
     """Sentences of like length, taken in `order`. Lengths go 16, 24, 32, 48, 64, 96 and so on."""
     alike = defaultdict(list)
     for i in order:
-        power = 1 << (max(lengths[i], 16) - 1).bit_length()
-        alike[3 * power // 4 if 16 < lengths[i] <= 3 * power // 4 else power].append(i)
+        alike[bucketed(lengths[i], 16)].append(i)
     batches = []
     for length, members in alike.items():
         size = max(1, min(rows, rows * _FULL_LENGTH // length))

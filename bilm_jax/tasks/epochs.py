@@ -21,7 +21,7 @@ from bilm_jax.tasks import ulmfit
 from bilm_jax.tasks.batches import NO_LABEL, Bucket, buckets, padded, word_ids
 from bilm_jax.tasks.network import TaskNetwork, TaskSpec
 from bilm_jax.tasks.task_model import Sentence, TaskModel
-from bilm_jax.text.sentence_lists import batch_to_ids
+from bilm_jax.text.sentence_lists import padded_ids
 
 
 class TrainingOptions(NamedTuple):
@@ -130,5 +130,5 @@ def _targets(spec: TaskSpec, sentence: Sentence, labels: Sequence[str]) -> np.nd
 
 
 def _characters(config: ModelConfig, tokens: Sequence[list[str]], bucket: Bucket) -> np.ndarray:
-    ids = batch_to_ids([tokens[i] for i in bucket.members], config.encoder.max_characters)
+    ids = padded_ids([tokens[i] for i in bucket.members], config.encoder.max_characters)
     return padded(list(ids), bucket.rows, bucket.length)

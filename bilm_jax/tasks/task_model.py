@@ -14,14 +14,14 @@ from jaxtyping import Array, Float
 from typing_extensions import TypedDict
 
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.fetching import fetch_remote
+from bilm_jax.formats.fetching import local_copy
 from bilm_jax.formats.native import load_arrays, read_native, save_arrays, write_native
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, check_shapes
 from bilm_jax.inference.model import Model, check_length
 from bilm_jax.inference.words import as_tokens
 from bilm_jax.io.integrity import verified
 from bilm_jax.io.manifests import read_manifest, write_manifest
-from bilm_jax.io.paths import PathLike, is_remote, locate, sha256
+from bilm_jax.io.paths import PathLike, sha256
 from bilm_jax.model.weights import fresh, named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.tasks.batches import Vectors, buckets, word_ids
@@ -154,8 +154,7 @@ class TaskModel:
 
 def load_task(path: PathLike) -> TaskModel:
     """Opens a folder that `finetune` wrote."""
-    location = locate(path)
-    folder = fetch_remote(location) if is_remote(location) else Path(location)
+    folder = local_copy(path)
     if not (folder / MANIFEST).is_file():
         raise BilmError(f"{path} is not a task model: it has no {MANIFEST}. See `bilm finetune`.")
     manifest = read_manifest(folder / MANIFEST, "task model", _Manifest)

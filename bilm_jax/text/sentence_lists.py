@@ -1,5 +1,6 @@
 """Sentences as Python callers pass them."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,11 +15,30 @@ def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -
     """Turns token lists into int64 ids of shape (batch, words, chars), as AllenNLP's function of
     this name does: character ids + 1, zeros past a sentence's end, and no sentence markers."""
     batch = list(checked_sentences(sentences))
+    if first_cut_word(batch, max_characters):  # Python shows one text only once, so it names none
+        warnings.warn(cut_warning(max_characters, None), stacklevel=2)
+    return padded_ids(batch, max_characters)
+
+
+def padded_ids(batch: Sequence[Sequence[str]], max_characters: int) -> np.ndarray:
     lengths, words = np.array([len(s) for s in batch], int), [w for s in batch for w in s]
     ids = np.zeros((len(batch), lengths.max(initial=0), max_characters), np.int64)
     real = np.arange(ids.shape[1]) < lengths[:, None]
     ids[real] = Spellings.of(words).character_ids(np.arange(len(words)), max_characters) + 1
     return ids
+
+
+def first_cut_word(batch: Sequence[Sequence[str]], max_characters: int) -> str | None:
+    words = (word for sentence in batch for word in sentence)
+    return next((x for x in words if len(x.encode("utf-8", "ignore")) > max_characters - 2), None)
+
+
+def cut_warning(max_characters: int, example: str | None) -> str:
+    return (
+        f"The model reads only the first {max_characters - 2} bytes of a token, and some are longer"
+        + (f", such as {example[:80]!r}" if example else "")
+        + ". If those are whole sentences, split them into tokens first."
+    )
 
 
 def checked_sentences(sentences: Iterable[Sequence[str]]) -> Iterator[list[str]]:

@@ -20,6 +20,12 @@ def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -
     return torch.from_numpy(sentence_lists.batch_to_ids(sentences, max_characters))
 
 
+def without_markers(layers: Tensor, mask: Tensor) -> Tensor:
+    """Moves the words that follow `<S>` in (batch, layers, words + 2, dim) to the mask's places."""
+    places = mask.cumsum(dim=1)[:, None, :, None]
+    return layers.take_along_dim(places, dim=2) * mask[:, None, :, None]
+
+
 class ScalarMix(nn.Module):
     """`gamma * sum(softmax(scalars) * layers)`, from (batch, layers, words, dim)."""
 
@@ -64,10 +70,11 @@ class Elmo(nn.Module):
         layer_norm: bool = False,
         l2: float = 0.0,
         state: Literal["warm", "zero"] = "warm",
+        options: PathLike | None = None,
     ) -> None:
         super().__init__()
         require_choice("state", state, ("warm", "zero"))
-        source = open_export(model)
+        source = open_export(model, options)
         lstm, width = source.config.lstm, source.config.encoder.max_characters
         self.bilm, self.dim = BiLM(source.config, source.weights, trainable), 2 * lstm.dim
         self.mixes = nn.ModuleList(
@@ -90,31 +97,33 @@ class Elmo(nn.Module):
 
     def layers(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The (batch, layers, words, dim) vectors before mixing, and the mask."""
-        width = self.markers.shape[1]
-        if ids.ndim != 3 or ids.shape[2] != width:
-            raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
-        ids = ids.transpose(0, 1)
-        mask = ids[..., 0] > 0
-        characters = torch.where(ids > 0, ids - 1, PADDING).flatten(0, 1)
-        encoded = self.bilm.encode(torch.cat([self.markers, characters]))
-        words = encoded[2:].unflatten(0, mask.shape)
-
-        # Each sentence is reversed within its own length, which is its own inverse.
-        time = torch.arange(len(ids), device=ids.device)[:, None]
-        mirror = torch.where(mask, mask.sum(dim=0) - 1 - time, time)[..., None].expand_as(words)
-        markers = encoded[:2, None, None].expand(-1, 1, ids.shape[1], -1)
-        outputs, _ = self._run(
-            torch.cat([markers, torch.stack([words, words.gather(0, mirror)])], 1)
-        )
-        halves = [(y[0, 1:], y[1, 1:].gather(0, mirror)) for y in outputs]
-        layers = torch.stack([torch.cat(pair, -1) for pair in [(words, words), *halves]])
-        return (layers * mask[..., None]).permute(2, 0, 1, 3), mask.T
+        layers, _ = self._with_markers(ids)
+        return without_markers(layers, mask := ids[..., 0] > 0), mask
 
     def penalty(self) -> Tensor:
         """The mixes' L2 term, to add to the task's loss."""
         return torch.stack(
             [mix.penalty() for mix in self.mixes if isinstance(mix, ScalarMix)]
         ).sum()
+
+    def _with_markers(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The layers and the mask of `<S>`, the words and `</S>`, with all padding after them."""
+        width = self.markers.shape[1]
+        if ids.ndim != 3 or ids.shape[2] != width:
+            raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
+        real, time = ids[..., 0] > 0, torch.arange(ids.shape[1] + 2, device=ids.device)
+        last = real.sum(dim=1, keepdim=True) + 1
+        characters = ids.new_full((len(ids), len(time), width), PADDING, dtype=torch.long)
+        characters[:, 0], characters[time == last] = self.markers
+        characters[(time > 0) & (time < last)] = ids[real].long() - 1
+        words, mask = self.bilm.encode(characters).transpose(0, 1), time <= last
+
+        # Each sentence is reversed within its own length, which is its own inverse.
+        mirror = torch.where(mask, last - time, time).T[..., None].expand_as(words)
+        outputs, _ = self._run(torch.stack([words, words.gather(0, mirror)]))
+        halves = [(y[0], y[1].gather(0, mirror)) for y in outputs]
+        layers = torch.stack([torch.cat(pair, -1) for pair in [(words, words), *halves]])
+        return layers.permute(2, 0, 1, 3) * mask[:, None, :, None], mask
 
     def _run(self, x: Tensor) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
         return self.bilm(x, list(zip(self.start_cell, self.start_hidden, strict=True)))
@@ -123,6 +132,6 @@ class Elmo(nn.Module):
     def _read_passage(self, sentences: list[list[str]]) -> None:
         forward = [word for sentence in sentences for word in (BOS, *sentence)]
         backward = [word for sentence in sentences for word in (EOS, *sentence[::-1])]
-        ids = batch_to_ids([forward, backward], self.markers.shape[1]) - 1
-        _, state = self._run(self.bilm.encode(ids)[:, :, None])
+        ids = sentence_lists.padded_ids([forward, backward], self.markers.shape[1]) - 1
+        _, state = self._run(self.bilm.encode(torch.from_numpy(ids))[:, :, None])
         self.start_cell, self.start_hidden = map(torch.stack, zip(*state, strict=True))

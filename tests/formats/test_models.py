@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 import zipfile
 from importlib.util import find_spec
 
@@ -49,6 +50,12 @@ def test_folders_files_and_zips(published, tmp_path):
     archive = shutil.make_archive(tmp_path / "model", "zip", tmp_path, "published")
     for model in (reference.FOLDER, published, published / "elmo_2x_weights.hdf5", archive):
         assert_is_the_reference(model)
+
+
+def test_hdf5_beside_a_checkpoint_needs_no_tensorflow(published, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    (published / "model.ckpt-7.index").touch()
+    assert_is_the_reference(shutil.make_archive(tmp_path / "model", "zip", published))
 
 
 def test_a_lone_file_says_what_is_assumed(bilm, tmp_path):

@@ -1,5 +1,6 @@
 """The Flax and PyTorch modules, and the ONNX export, against `Model.embed`."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from flax import nnx
 import bilm_jax
 from bilm_jax.config.loading import load_config
 from bilm_jax.formats.stored_model import StoredModel, dense_shapes
+from bilm_jax.inference.elmo import _compiled_layers
+from bilm_jax.text.sentence_lists import padded_ids
 from tests import reference, tiny
 
 SENTENCES = [*reference.sentences(), []]
@@ -31,7 +34,11 @@ def exported(request, trained, tmp_path_factory):
         open_model(trained) if request.param == "trained" else StoredModel("odd", config, weights)
     )
     tiny.export(model, out := tmp_path_factory.mktemp("export"), "native")
-    return out, bilm_jax.batch_to_ids(SENTENCES, model.config.encoder.max_characters)
+    ids = padded_ids(SENTENCES, model.config.encoder.max_characters)
+    for row in (0, 2, 3):  # these are padded on the left
+        ids[row] = np.roll(ids[row], -len(SENTENCES[row]), axis=0)
+    assert not ids[[0, 2, 3], 0].all()
+    return out, ids
 
 
 def assert_our_vectors(path, state, layers, mask):
@@ -61,6 +68,43 @@ def test_onnx(exported, state, bilm, tmp_path):
     np.testing.assert_allclose(alone, layers[1:2, :, :1], atol=1e-5)
 
 
+def test_int8_is_small_and_close_and_the_cards_snippets_run(bilm, tmp_path, monkeypatch):
+    sizes = "model.lstm={cells: 128, dim: 64}", "model.encoder.filters=[[2, 64], [3, 192]]"
+    config, random = load_config(str(tiny.CONFIG), sizes).model, np.random.default_rng(0)
+    weights = {k: random.normal(0, 0.1, s).astype("f") for k, s in dense_shapes(config).items()}
+    model = bilm_jax.Model(StoredModel("wide", config, weights))
+    results, stored = {}, sum(x.nbytes for x in weights.values())
+    kinds = {"native": ("native", None), "float": ("onnx", None), "int8": ("onnx", "int8")}
+    for name, (kind, quantize) in kinds.items():
+        bilm_jax.export(model, tmp_path / name, format=kind, quantize=quantize)
+        monkeypatch.chdir(tmp_path / name)
+        exec(re.search(r"```python(.*?)```", Path("README.md").read_text(), re.S)[1], names := {})
+        results[name] = names["vectors"]
+    assert stored < (tmp_path / "float/model.onnx").stat().st_size < 1.05 * stored
+    assert (tmp_path / "int8/model.onnx").stat().st_size < 0.35 * stored
+    np.testing.assert_allclose(results["float"], results["native"], atol=1e-5)
+    true, rounded = results["native"], results["int8"]
+    assert 0 < np.linalg.norm(rounded - true) < 0.05 * np.linalg.norm(true)
+
+    monkeypatch.setattr("bilm_jax.inference.export._INT8_COSINE", 1.0)
+    command = "export", tmp_path / "native", "--quantize", "int8", "--out", tmp_path / "out"
+    bilm(*command, "--format", "onnx").refuses("without --quantize")
+    bilm(*command).refuses("--format onnx")
+    assert not (tmp_path / "out").exists()
+
+
+def test_outside_jit_like_lengths_share_a_program_and_empty_batches_work(reference_export):
+    elmo = bilm_jax.Elmo(reference_export)
+    elmo(bilm_jax.batch_to_ids([["a"] * 3]))
+    programs = _compiled_layers._cache_size()
+    for sentence in (["b"] * 3, ["c"] * 7, []):
+        (vectors,), mask = elmo(bilm_jax.batch_to_ids([sentence]))
+        assert vectors.shape == (1, len(sentence), 16) and mask.all()
+    assert _compiled_layers._cache_size() == programs
+    assert jax.eval_shape(elmo.layers, bilm_jax.batch_to_ids([[]]))[0].shape == (1, 3, 0, 16)
+    assert jax.eval_shape(elmo.layers, bilm_jax.batch_to_ids([]))[0].shape == (0, 3, 0, 16)
+
+
 @pytest.mark.parametrize("state", ["warm", "zero"])
 def test_torch(exported, state):
     torch = pytest.importorskip("torch")
@@ -68,10 +112,13 @@ def test_torch(exported, state):
 
     path, ids = exported
     assert_our_vectors(path, state, *Elmo(path, state=state).layers(torch.tensor(ids)))
+    for empty in (ids[:, :0], ids[:0]):
+        assert Elmo(path, state=state)(torch.tensor(empty))[1].shape == empty.shape[:2]
 
 
 def test_batch_to_ids_by_hand():
-    ids = bilm_jax.batch_to_ids([["é", "<S>"], ["abcdef"]], 6)
+    with pytest.warns(UserWarning, match="first 4 bytes"):
+        ids = bilm_jax.batch_to_ids([["é", "<S>"], ["abcdef"]], 6)
     assert ids.tolist() == [
         [[259, 196, 170, 260, 261, 261], [259, 257, 260, 261, 261, 261]],
         [[259, 98, 99, 100, 101, 260], [0] * 6],

@@ -90,3 +90,25 @@ def test_mistakes_come_before_any_work(bilm, reference_export, tmp_path, monkeyp
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     bilm(*embed, reference.HELDOUT).refuses("free", "--dtype float16")
     assert not any(tmp_path.iterdir())
+
+
+def test_the_file_says_what_it_holds(bilm, reference_export, tmp_path):
+    (text := tmp_path / "text").write_text("It was, late.\n\n")
+    command = "embed", reference_export, text, "--layers", "average", "--tokenizer", "words"
+    bilm(*command, "--out", tmp_path / "each.hdf5")
+    bilm(*command, "--out", tmp_path / "mean.hdf5", "--pool", "mean")
+    tokens = ["It", "was", ",", "late", "."]
+    (average,) = bilm_jax.load(reference_export).embed([tokens])[0].mean(axis=0, keepdims=True)
+    about = {"model": str(reference_export), "state": "warm", "layers": "average"}
+    with h5py.File(tmp_path / "each.hdf5") as each, h5py.File(tmp_path / "mean.hdf5") as mean:
+        assert dict(each.attrs) == about | {"dtype": "float32", "tokenizer": "words"}
+        assert [json.loads(x.attrs["tokens"]) for x in each.values()] == [tokens, []]
+        assert list(map(json.loads, mean["tokens"])) == [tokens, []]
+        np.testing.assert_allclose(each["0"], [average], atol=1e-6)
+        np.testing.assert_allclose(mean["sentences"][0], average.mean(axis=0), atol=1e-6)
+
+
+def test_a_sentence_given_as_one_token_draws_one_warning(bilm, reference_export, tmp_path):
+    (text := tmp_path / "x.jsonl").write_text(f"{json.dumps({'text': ['it was late ' * 5]})}\n" * 2)
+    said = bilm("embed", reference_export, text, "--out", tmp_path / "out.hdf5").err
+    assert said.count("only the first 48 bytes") == 1 and "'it was late it" in said

@@ -1,3 +1,9 @@
+import copy
+import pickle
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -80,3 +86,29 @@ def test_layers_precision_and_pooling(model):
 def test_mistakes_are_named(model, sentences, options, message):
     with pytest.raises(bilm_jax.BilmError, match=message):
         model.embed(sentences, **options)
+
+
+def test_a_pickle_needs_no_file_and_a_copy_costs_nothing(reference_export, tmp_path):
+    model, sentences = bilm_jax.load(shutil.copytree(reference_export, tmp_path / "m")), [["it"]]
+    expected, pickled = (model.embed(sentences), list(model.score(sentences))), pickle.dumps(model)
+    shutil.rmtree(tmp_path / "m")
+    twin = pickle.loads(pickled)
+    np.testing.assert_equal((twin.embed(sentences), list(twin.score(sentences))), expected)
+    assert copy.copy(model) is copy.deepcopy(model) is model
+
+
+WORKERS = """
+import multiprocessing, sys, bilm_jax
+model = bilm_jax.load(sys.argv[1])
+ours = model.embed([["it"]])[0]
+for method in ("spawn", "fork"):
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        print(method, (pool.apply(model.embed, ([["it"]],))[0] == ours).all())
+"""
+
+
+@pytest.mark.processes
+def test_a_spawned_worker_embeds_and_a_forked_one_says_what_to_do(reference_export):
+    command = sys.executable, "-c", WORKERS, reference_export
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "spawn True\n" and "get_context('spawn')" in done.stderr
