@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.material import Material
 from benchmarks.results import Row, absolute, add_material_arguments, collect
 from benchmarks.turns import Worker, module, steps_per_second
-from bilm_jax.config.loading import load_config
+from bilm_jax import export, load_config
 
 RECIPES = {
     "mini": ("mini", 64, 30_000),
@@ -62,6 +62,14 @@ class Suite:
 
     def singly(self, recipe: str) -> Iterator[Row]:
         return self._embed(f"embed singly {recipe}", recipe, lines=16, batch=1)
+
+    def int8(self, recipe: str) -> Iterator[Row]:
+        model = self.material.untrained_hdf5(recipe, load_config(RECIPES[recipe][0]))
+        text, out = self.material.plain_text("heldout", 16), self.scratch / f"int8-{recipe}"
+        export(model, out, format="onnx", quantize="int8")
+        words, peer = len(text.read_text("utf-8").split()), self._bilm_tf("embed", model, text, 1)
+        with Worker(module("ours", "embed_onnx", out, text)) as ours:
+            yield self._compare(f"embed singly int8 {recipe}", ours, "bilm-tf", peer, words)
 
     def evaluation(self, recipe: str) -> Iterator[Row]:
         preset, _, words = RECIPES[recipe]
@@ -131,7 +139,7 @@ class Suite:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, tasks = parser.add_argument, ["training", "embedding", "singly", "evaluation"]
+    add, tasks = parser.add_argument, ["training", "embedding", "singly", "int8", "evaluation"]
     peers = ["bilm-tf", "pytorch", "plain-jax", "allennlp", "30k-words"]
     add_material_arguments(parser)
     add("--bilm-tf-python", type=absolute, default=".venv-bilm-tf/bin/python")

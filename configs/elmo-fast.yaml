@@ -5,11 +5,14 @@ softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
   name: muon
   learning_rate: 0.001
+  character_boost: 2
+  weight_decay: 0.01
   betas: [0.9, 0.998]
   table_learning_rate: 0.02
   table_memory: 0.92
   initial_accumulator: 1.0e-6
   clip_norm: 2.5
   warmup_steps: 500
+  decay_hold: 0.4
   decay_to: 0.01
 train: {epochs: 3.3, dropout: 0.05, state_resets: 0.02}

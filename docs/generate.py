@@ -16,6 +16,7 @@ from bilm_jax.corpus.store import CorpusReport
 from bilm_jax.inference.evaluation import Evaluation
 from bilm_jax.inference.export import Export
 from bilm_jax.tasks.finetune import FinetuneResult
+from bilm_jax.tasks.scores import Assessment
 from bilm_jax.tasks.task_model import Classified, Tagged, TaskModel
 from bilm_jax.training.policy import TrainResult
 
@@ -28,13 +29,14 @@ SECTIONS = {
     "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation],
     "Task models": [
         *(bilm_jax.finetune, FinetuneResult, bilm_jax.load_task, TaskModel, Classified, Tagged),
+        Assessment,
     ],
     "Flax modules": [bilm_jax.Elmo, bilm_jax.ScalarMix, bilm_jax.batch_to_ids],
     "Errors": [bilm_jax.BilmError],
 }
 METHODS = {
     bilm_jax.Model: ["layers", "dim", "tokenize", "embed", "iter_embed", "score", "evaluate"],
-    TaskModel: ["predict"],
+    TaskModel: ["predict", "evaluate"],
     bilm_jax.Elmo: ["__init__", "__call__", "layers", "penalty"],
     bilm_jax.ScalarMix: ["__init__", "__call__", "weights", "penalty"],
     bilm_jax.Config: [],
@@ -48,7 +50,8 @@ def api_page() -> str:
         NOTICE,
         "Import everything from `bilm_jax`; the other classes here are what its functions return.\n"
         "`bilm_jax.torch` has `Elmo`, `ScalarMix` and `batch_to_ids` for PyTorch, with the same\n"
-        "arguments but no `rngs`. Progress goes to the logger `bilm_jax`, at the level `INFO`.",
+        "arguments but no `rngs`. `bilm_jax.torch.allennlp` has\n"
+        "[AllenNLP's interface](allennlp.md). Progress goes to the logger `bilm_jax`, at `INFO`.",
     ]
     for title, members in SECTIONS.items():
         parts.append(f"## {title}")

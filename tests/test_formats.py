@@ -11,6 +11,7 @@ import pytest
 
 import bilm_jax
 from bilm_jax.corpus.store import open_corpus
+from bilm_jax.tasks.task_model import sentence_of
 from tests import reference, tiny
 
 FOLDER = tiny.FIXTURES / "format-1"
@@ -75,3 +76,12 @@ def test_an_export_of_format_2_starts_from_its_stored_state(name):
     if name == "native":
         perplexity = model.evaluate(reference.HELDOUT).perplexity
         assert perplexity == pytest.approx(expected["perplexity"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["task-lora", "task-control"])
+def test_a_tagger_of_format_2_gives_the_same_scores(name):
+    expected = json.loads((tiny.FIXTURES / "format-2/tasks.json").read_text())[name]
+    model, line = bilm_jax.load_task(tiny.FIXTURES / "format-2" / name), "the bad film was good"
+    (scores,) = model.probabilities([sentence_of("tag", model.tokenizer, line.split())])
+    np.testing.assert_allclose(scores, expected["probabilities"], atol=1e-3)
+    assert model.spec.crf and next(model.predict([line])).tags == expected["tags"]

@@ -22,13 +22,16 @@ def import_elmo() -> Any:
     sys.modules.update({name: MagicMock() for name in _UNRELATED.split()})
     spec = find_spec("allennlp")
     assert spec and spec.origin, "AllenNLP is not installed"
-    for name in ("", ".modules", ".data", ".data.tokenizers", ".data.token_indexers"):
+    inner = ".modules.token_embedders", ".data.tokenizers", ".data.token_indexers"
+    for name in ("", ".modules", ".data", *inner):
         package = sys.modules[f"allennlp{name}"] = types.ModuleType(f"allennlp{name}")
         package.__path__ = [str(Path(spec.origin).parent.joinpath(*name.split(".")))]
     token = importlib.import_module("allennlp.data.tokenizers.token_class").Token
     vars(sys.modules["allennlp.data.tokenizers"]).update(Token=token)
     base = importlib.import_module("allennlp.data.token_indexers.token_indexer").TokenIndexer
     vars(sys.modules["allennlp.data.token_indexers"]).update(TokenIndexer=base)
+    table = importlib.import_module("allennlp.modules.token_embedders.embedding").Embedding
+    vars(sys.modules["allennlp.modules.token_embedders"]).update(Embedding=table)
     importlib.import_module("allennlp.common.file_utils").cached_path = str
     return importlib.import_module("allennlp.modules.elmo")
 

@@ -25,6 +25,16 @@ def embed(path: str, text: str, batch: str) -> None:
         print("step", flush=True)
 
 
+def embed_onnx(path: str, text: str) -> None:
+    import onnxruntime
+
+    session, sentences = onnxruntime.InferenceSession(f"{path}/model.onnx"), _read(text)
+    while True:
+        for sentence in sentences:
+            session.run(None, {"character_ids": bilm_jax.batch_to_ids([sentence])})
+        print("step", flush=True)
+
+
 def evaluate(path: str, text: str, words: str) -> None:
     """A step is one chunk of 1,024 targets, with its share of the encoder and the LSTMs."""
     model, size, sentences = open_model(path), int(words), Sentences.of(_read(text))

@@ -1,4 +1,6 @@
-"""The page of `bilm analyze`: its table, and a word's uses in each layer."""
+"""The page of `bilm analyze`: each model's measures, and a word's uses in each layer."""
+
+from typing import Any
 
 import numpy as np
 
@@ -6,9 +8,16 @@ from bilm_jax.analysis import geometry, pages
 from bilm_jax.analysis.contextuality import Analysis
 
 _NEIGHBOURS, _CONTEXT_TOKENS = 3, 14
+_MEASURES = {
+    "anisotropy": "Anisotropy",
+    "self_similarity_adjusted": "Self-similarity",
+    "intra_sentence_similarity_adjusted": "Intra-sentence similarity",
+    "explainable_variance_adjusted": "Explainable variance",
+}
 
 
-def analysis_page(analysis: Analysis, model: str) -> bytes:
+def analysis_page(analysis: Analysis, model: str, compared: dict[str, Any]) -> bytes:
+    """`compared` has the figures of other models, by name."""
     layers = list(map(np.stack, zip(*(use.vectors for use in analysis.uses), strict=True)))
     cosines = [units @ units.T for units in map(geometry.unit, layers)]
     uses = [
@@ -23,8 +32,9 @@ def analysis_page(analysis: Analysis, model: str) -> bytes:
     ]
     return pages.render(
         "analysis.html",
-        title=f"The layers of {model}",
-        figures=analysis.figures,
+        title=f"The layers of {model}" + ", beside other models" * bool(compared),
+        models={model: analysis.figures} | compared,
+        measures=_MEASURES,
         uses=uses,
         planes=[geometry.principal_plane(layer).tolist() for layer in layers],
     )

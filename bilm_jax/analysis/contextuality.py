@@ -9,8 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from bilm_jax.analysis import geometry
+from bilm_jax.analysis.subjects import Subject
 from bilm_jax.errors import BilmError
-from bilm_jax.inference.model import Model
 from bilm_jax.tasks.labelled import MAX_TASK_TOKENS
 from bilm_jax.text.sources import Source, names
 from bilm_jax.text.tokenizers import Tokenizer
@@ -57,9 +57,9 @@ class Reservoir(Generic[T]):
 
 
 def analyze(
-    model: Model, sources: Sequence[Source], sampling: Sampling, word: str | None = None
+    model: Subject, sources: Sequence[Source], sampling: Sampling, word: str | None = None
 ) -> Analysis:
-    tokenizer = model.stored.tokenizer
+    tokenizer = model.tokenizer
     if sampling.min_uses < 2:
         raise BilmError("--min-uses must be at least 2, since a word's uses are compared.")
     wanted = [] if word is None else tokenizer.tokenize(word)
@@ -78,7 +78,7 @@ def analyze(
     found = list(dict.fromkeys(shown.items))
     uses = [
         Use(tokens, i, i + len(wanted), vectors[:, i : i + len(wanted)].mean(axis=1))
-        for (tokens, i), vectors in zip(found, model.iter_embed(t for t, _ in found), strict=True)
+        for (tokens, i), vectors in zip(found, model.embed_tokens(t for t, _ in found), strict=True)
     ]
     return Analysis(figures, uses)
 
@@ -96,7 +96,7 @@ def _sentences(tokenizer: Tokenizer, sources: Sequence[Source]) -> Iterator[tupl
 
 
 def _measure(
-    model: Model, sentences: list[tuple[str, ...]], sampling: Sampling, origin: str
+    model: Subject, sentences: list[tuple[str, ...]], sampling: Sampling, origin: str
 ) -> dict[str, Any]:
     chance = random.Random(sampling.seed)
     counts = Counter(token for tokens in sentences for token in dict.fromkeys(tokens))
@@ -109,7 +109,7 @@ def _measure(
     words = set(chance.sample(frequent, min(len(frequent), _MOST_WORDS)))
     uses: dict[str, Reservoir[np.ndarray]] = defaultdict(lambda: Reservoir(_MOST_USES, chance))
     unrelated, within = Reservoir[np.ndarray](_MOST_RANDOM, chance), []
-    for tokens, vectors in zip(sentences, model.iter_embed(sentences), strict=True):
+    for tokens, vectors in zip(sentences, model.embed_tokens(sentences), strict=True):
         within.append(geometry.intra_sentence_similarity(vectors))
         unrelated.offer(vectors[:, chance.randrange(len(tokens))].copy())
         for token, place in {t: i for i, t in reversed(list(enumerate(tokens)))}.items():
@@ -132,7 +132,7 @@ def _measure(
     return {
         "layers": [
             {"layer": i} | {name: float(x[i]) for name, x in columns.items()}
-            for i in range(model.layers)
+            for i in range(len(anisotropy))
         ],
         "explainable_variance_centred": False,
         "sentences": len(sentences),

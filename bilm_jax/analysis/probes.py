@@ -4,10 +4,8 @@ import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from sklearn.exceptions import ConvergenceWarning
@@ -16,12 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from bilm_jax.analysis.senses import SenseUse
+from bilm_jax.analysis.subjects import Subject
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import StoredModel
-from bilm_jax.inference.model import Model
-from bilm_jax.inference.words import word_vectors
-from bilm_jax.model.bilm import BiLM
-from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.tasks.labelled import Example
 
 _MOST_ITERATIONS = 300
@@ -31,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def probe_tags(
-    model: Model, train: Sequence[Example], test: Sequence[Example], seed: int = 0
+    model: Subject, train: Sequence[Example], test: Sequence[Example], seed: int = 0
 ) -> dict[str, Any]:
     """The object that `bilm probe pos --json` prints."""
     tags, truth = (np.concatenate([e.labels for e in part]) for part in (train, test))
@@ -39,9 +33,9 @@ def probe_tags(
     if len(set(tags)) < 2:
         raise BilmError(f"Every training word is tagged {tags[0]}, so there is nothing to learn.")
 
-    def accuracies(bilm: Model) -> Iterator[float]:
+    def accuracies(subject: Subject) -> Iterator[float]:
         known, unknown = (
-            np.concatenate(list(word_vectors(bilm, (e.words for e in part))), axis=1)
+            np.concatenate(list(subject.embed_words(e.words for e in part)), axis=1)
             for part in (train, test)
         )
         for x, y in zip(known, unknown, strict=True):
@@ -60,19 +54,19 @@ def probe_tags(
 
 
 def probe_senses(
-    model: Model, train: Sequence[SenseUse], test: Sequence[SenseUse], seed: int = 0
+    model: Subject, train: Sequence[SenseUse], test: Sequence[SenseUse], seed: int = 0
 ) -> dict[str, Any]:
     """The object that `bilm probe senses --json` prints. A lemma that training lacks is wrong."""
     senses = _by_frequency((use.lemma, use.sense) for use in train)
     known = [use for use in test if use.lemma in senses]
 
-    def accuracies(bilm: Model) -> list[float]:
+    def accuracies(subject: Subject) -> list[float]:
         # A cosine cannot tell a sum from a mean.
-        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((bilm.layers, bilm.dim), "f"))
-        for use, vectors in _use_vectors(bilm, train):
-            sums[use.sense] += vectors
-        right = np.zeros(model.layers)
-        for use, vectors in _use_vectors(bilm, known):
+        sums: dict[str, np.ndarray] = {}
+        for use, vectors in _use_vectors(subject, train):
+            sums[use.sense] = vectors + sums.get(use.sense, 0)
+        right = np.zeros(len(vectors))
+        for use, vectors in _use_vectors(subject, known):
             choices = senses[use.lemma]
             nearest = nearest_centroid(np.array([sums[sense] for sense in choices]), vectors)
             right += np.array(choices)[nearest] == use.sense
@@ -95,18 +89,13 @@ def nearest_centroid(
     return np.argmax(cosines >= cosines.max(axis=0) - _TIED, axis=0)
 
 
-def untrained(model: StoredModel, seed: int) -> StoredModel:
-    weights = jax.jit(lambda key: named_arrays(BiLM(fresh(key), model.config)))
-    return replace(model, weights=jax.device_get(weights(jax.random.key(seed))), start={})
-
-
 def _beside_untrained(
-    model: Model, seed: int, accuracies: Callable[[Model], Iterable[float]]
+    model: Subject, seed: int, accuracies: Callable[[Subject], Iterable[float]]
 ) -> list[dict[str, float]]:
     log.info("Probing the model")
     trained = list(accuracies(model))
     log.info("Probing the same architecture, untrained")
-    pairs = zip(trained, accuracies(Model(untrained(model.stored, seed))), strict=True)
+    pairs = zip(trained, accuracies(model.untrained(seed)), strict=True)
     return [
         {"layer": i, "accuracy": float(ours), "untrained_accuracy": float(control)}
         for i, (ours, control) in enumerate(pairs)
@@ -121,10 +110,10 @@ def _by_frequency(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return labels
 
 
-def _use_vectors(bilm: Model, uses: Sequence[SenseUse]) -> Iterator[tuple[SenseUse, np.ndarray]]:
+def _use_vectors(model: Subject, uses: Sequence[SenseUse]) -> Iterator[tuple[SenseUse, np.ndarray]]:
     """A sentence is read once, however many of its words are asked about."""
     by_sentence = defaultdict(list)
     for use in uses:
         by_sentence[use.words].append(use)
-    for own, vectors in zip(by_sentence.values(), word_vectors(bilm, by_sentence), strict=True):
+    for own, vectors in zip(by_sentence.values(), model.embed_words(by_sentence), strict=True):
         yield from ((use, vectors[:, use.position]) for use in own)

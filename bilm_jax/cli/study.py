@@ -2,8 +2,19 @@
 
 import argparse
 import logging
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import bilm_jax
 from bilm_jax.cli import arguments as shared
+from bilm_jax.errors import BilmError
+from bilm_jax.text.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from bilm_jax.analysis.subjects import Subject
+
+_TRANSFORMERS = "transformers:"
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +42,9 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_model(parser)
     add("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
     add("--word", help="draw this word's uses")
-    add("--out", metavar="FILE", help="an HTML page (default: analysis.html with --word, or none)")
+    add("--compare", action="append", default=[], metavar="MODEL",
+        help="measure this model too, such as transformers:gpt2; may be repeated")  # fmt: skip
+    add("--out", metavar="FILE", help="a page (default: analysis.html with --word or --compare)")
     add("--sentences", type=shared.positive, default=5000, metavar="N",
         help="how many to sample (default: 5000)")  # fmt: skip
     add("--min-uses", type=shared.positive, default=5, metavar="N",
@@ -53,17 +66,16 @@ def _probe(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis.senses import read_senses
     from bilm_jax.tasks.columns import Columns
     from bilm_jax.tasks.labelled import read_labelled
-    from bilm_jax.text.tokenizers import Tokenizer
 
     tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
     files = arguments.train, arguments.test
     if tags:
         columns = Columns(True, arguments.text_column, arguments.label_column)
         tagged = read_labelled(files, columns, Tokenizer(), encoding)
-        result = probe_tags(shared.load_model(arguments), tagged[0], tagged[1], arguments.seed)
+        result = probe_tags(_subject(arguments), tagged[0], tagged[1], arguments.seed)
     else:
         uses = [read_senses(file, encoding) for file in files]
-        result = probe_senses(shared.load_model(arguments), uses[0], uses[1], arguments.seed)
+        result = probe_senses(_subject(arguments), uses[0], uses[1], arguments.seed)
     lines = ["Layer  Accuracy  Untrained"]
     lines += [
         "{layer:5}  {accuracy:8.1%}  {untrained_accuracy:9.1%}".format(**layer)
@@ -79,18 +91,55 @@ def _analyze(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis import pages
     from bilm_jax.analysis.analysis_page import analysis_page
     from bilm_jax.analysis.contextuality import Sampling, analyze
+    from bilm_jax.text.sources import repeatable
 
-    out = arguments.out or (arguments.word and "analysis.html")
+    out = arguments.out or ((arguments.word or arguments.compare) and "analysis.html")
     path = pages.check_target(out, ".html") if out else None
     sampling = Sampling(arguments.sentences, arguments.min_uses, arguments.seed)
-    analysis = analyze(shared.load_model(arguments), sources, sampling, arguments.word)
+    first = _subject(arguments)
+    others = {name: _other_subject(name, first.tokenizer) for name in arguments.compare}
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = repeatable(sources, Path(scratch)) if others else sources
+        analysis = analyze(first, sources, sampling, arguments.word)
+        compared = {name: analyze(x, sources, sampling).figures for name, x in others.items()}
     if path:
-        pages.write(path, analysis_page(analysis, arguments.model))
+        pages.write(path, analysis_page(analysis, arguments.model, compared))
         log.info(f"Wrote {out}")
+    lines = _table(analysis.figures)
+    for name, figures in compared.items():
+        lines += ["", name, *_table(figures)]
+    lines.append("In brackets: less the same measure for random words. Variance is not centred.")
+    shared.show(arguments, analysis.figures | {"compared": compared}, "\n".join(lines))
+
+
+def _table(figures: dict[str, Any]) -> list[str]:
     measures = "self_similarity", "intra_sentence_similarity", "explainable_variance"
     lines = ["Layer  Anisotropy  Self-similarity   Intra-sentence  Explainable variance"]
-    for layer in analysis.figures["layers"]:
+    for layer in figures["layers"]:
         cells = (f"{layer[m]:.3f} ({layer[f'{m}_adjusted']:.3f})".rjust(17) for m in measures)
         lines.append(f"{layer['layer']:5}  {layer['anisotropy']:10.3f}{''.join(cells)}")
-    lines.append("In brackets: less the same measure for random words. Variance is not centred.")
-    shared.show(arguments, analysis.figures, "\n".join(lines))
+    return lines
+
+
+def _subject(arguments: argparse.Namespace) -> "Subject":
+    from bilm_jax.analysis.subjects import bilm_subject
+
+    if not arguments.model.startswith(_TRANSFORMERS):
+        return bilm_subject(shared.load_model(arguments))
+    if arguments.step or arguments.options:
+        raise BilmError(f"{arguments.model} takes neither --step nor --options.")
+    return _other_subject(arguments.model, Tokenizer(arguments.tokenizer or "whitespace"))
+
+
+def _other_subject(model: str, beside: Tokenizer) -> "Subject":
+    """A Transformer gets the words that the model `beside` it gets, unless those are pieces."""
+    from bilm_jax.analysis.subjects import bilm_subject
+
+    if not model.startswith(_TRANSFORMERS):
+        return bilm_subject(bilm_jax.load(model))
+    try:
+        from bilm_jax.analysis.transformer import transformer_subject
+    except ImportError as error:
+        raise BilmError(f"{model} needs the `transformers` extra: {error}") from None
+    words = Tokenizer() if beside.kind == "sentencepiece" else beside
+    return transformer_subject(model.removeprefix(_TRANSFORMERS), words)

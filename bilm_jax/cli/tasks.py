@@ -1,4 +1,4 @@
-"""`bilm finetune` and `bilm predict`."""
+"""`bilm finetune`, `predict` and `assess`."""
 
 import argparse
 import itertools
@@ -20,8 +20,8 @@ def add_commands(commands: "shared.Commands") -> None:
     add("--valid", metavar="FILE", help="to choose the best epoch (default: the last)")
     add("--test", metavar="FILE", help="scored once, at the end")
     add("--out", required=True, metavar="DIR", help="a new folder for the task model")
-    add("--mode", choices=["frozen", "full", "none"], default="frozen",
-        help="leave the biLM as it is (the default), tune it too, or do without it")  # fmt: skip
+    add("--mode", choices=["frozen", "lora", "full", "none"], default="frozen",
+        help="keep the biLM (the default), add adapters, tune it all, or omit it")  # fmt: skip
     add("--mix-output", action="store_true", help="add a second mix after the task's BiLSTM")
     add("--examples", type=shared.positive, metavar="N", help="train on a random N only")
     add("--epochs", type=shared.positive, metavar="N", help="default: 6, or more for few examples")
@@ -37,6 +37,13 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("text", metavar="TEXT", help=shared.TEXT_HELP)
     parser.add_argument("--json", action="store_true", help="print a JSON object for each line")
     shared.add_reading(parser)
+
+    parser = shared.add_command(commands, "assess", _assess, "score a task model on labelled text")
+    parser.add_argument("task_model", metavar="DIR", help="made by `bilm finetune`")
+    parser.add_argument("file", metavar="FILE", help="labelled as for `bilm finetune`")
+    shared.add_columns(parser)
+    shared.add_encoding(parser)
+    shared.add_json(parser)
 
 
 def _rate(text: str) -> float:
@@ -59,12 +66,29 @@ def _finetune(arguments: argparse.Namespace) -> None:
     lines = [f"Wrote the model of epoch {result.epoch} to {arguments.out}"]
     for scores, name in ((result.valid, "Validation"), (result.test, "Test")):
         if scores:
-            figures = (f"{key.replace('_f', ' F')} {x:.1%}" for key, x in scores.items())
-            lines.append(f"{name}: {', '.join(figures)}")
+            lines.append(f"{name}: {_percentages(scores)}")
+    lines += _by_type(result.test_by_type or {})
     for mix, place in zip(result.mixes, ("input", "output"), strict=False):
         weights = ", ".join(f"{weight:.2f}" for weight in mix.weights)
         lines.append(f"Layer weights at the {place}: {weights}, times {mix.gamma:.2f}")
     shared.show(arguments, asdict(result), "\n".join(lines))
+
+
+def _assess(arguments: argparse.Namespace) -> None:
+    use_compilation_cache()
+    options = shared.options(arguments, "encoding", "text_column", "label_column")
+    result = bilm_jax.load_task(arguments.task_model).evaluate(arguments.file, **options)
+    lines = [_percentages(result.overall), *_by_type(result.by_type)]
+    shared.show(arguments, result._asdict(), "\n".join(lines))
+
+
+def _percentages(scores: dict[str, float]) -> str:
+    shown = {k.replace("_", " ").replace("f1", "F1"): x for k, x in scores.items() if k != "count"}
+    return ", ".join(f"{name} {x:.1%}" for name, x in shown.items())
+
+
+def _by_type(scores: dict[str, dict[str, float]]) -> list[str]:
+    return [f"  {name} ({own['count']:,}): {_percentages(own)}" for name, own in scores.items()]
 
 
 def _predict(arguments: argparse.Namespace) -> None:

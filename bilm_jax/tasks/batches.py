@@ -10,6 +10,7 @@ import numpy as np
 from bilm_jax.inference.model import Model
 from bilm_jax.model.padded import bucketed
 from bilm_jax.tasks.network import NO_WORD, UNKNOWN, TaskSpec
+from bilm_jax.text.sentence_lists import padded_ids
 
 NO_LABEL = -1
 _FULL_LENGTH = 128  # a batch of longer sentences has fewer rows
@@ -65,3 +66,17 @@ class Vectors:
     def of(self, bucket: Bucket) -> np.ndarray:
         items = [self._all[self._starts[i] : self._starts[i + 1]] for i in bucket.members]
         return padded(items, bucket.rows, bucket.length).swapaxes(1, 2)
+
+
+class Characters(NamedTuple):
+    """The input of a biLM that is being tuned, or of a task's own character CNN."""
+
+    sentences: Sequence[Sequence[str]]
+    max_characters: int
+
+    def of(self, bucket: Bucket) -> np.ndarray:
+        ids = padded_ids([self.sentences[i] for i in bucket.members], self.max_characters)
+        return padded(list(ids), bucket.rows, bucket.length)
+
+
+Context = Vectors | Characters | None

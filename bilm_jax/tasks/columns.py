@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from bilm_jax.errors import BilmError
 from bilm_jax.tasks.layouts import Table
@@ -29,6 +29,10 @@ class Columns:
     by_word: bool
     text: str | None = None
     label: str | None = None
+
+    @classmethod
+    def of(cls, by_word: bool, text: str | int | None, label: str | int | None) -> Self:
+        return cls(by_word, *(None if x is None else str(x) for x in (text, label)))
 
     def is_header(self, cells: list[str]) -> bool:
         named = [x.lower() for x in (self.text, self.label) if x and not x.isdecimal()]

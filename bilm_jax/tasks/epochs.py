@@ -1,9 +1,8 @@
 """Training a task model, and the biLM under it if that is not frozen."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -17,11 +16,11 @@ from bilm_jax.model.bilm import BiLM, State
 from bilm_jax.model.padded import sentence_layers
 from bilm_jax.model.weights import stored
 from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.tasks import ulmfit
-from bilm_jax.tasks.batches import NO_LABEL, Bucket, buckets, padded, word_ids
+from bilm_jax.tasks import crf, lora, ulmfit
+from bilm_jax.tasks.batches import NO_LABEL, Characters, Context, buckets, padded, word_ids
+from bilm_jax.tasks.labelled import Example
 from bilm_jax.tasks.network import TaskNetwork, TaskSpec
 from bilm_jax.tasks.task_model import Sentence, TaskModel
-from bilm_jax.text.sentence_lists import padded_ids
 
 
 class TrainingOptions(NamedTuple):
@@ -32,67 +31,74 @@ class TrainingOptions(NamedTuple):
     seed: int
 
 
+class Progress(NamedTuple):
+    epoch: int
+    """The number that are done."""
+    model: TaskModel
+    optimizer: list[PyTree]
+
+
 class _Program(NamedTuple):
     spec: TaskSpec
     compute: Compute
     bilm: ModelConfig | None
-    """Only while some of the biLM is being tuned."""
+    """Only while the biLM or its adapters are being tuned."""
 
 
 class _Batch(NamedTuple):
     word_ids: np.ndarray
-    vectors: np.ndarray | None
-    """The output of a frozen biLM."""
-    characters: tuple[State, np.ndarray] | None
-    """The start state and the input of a biLM that is being tuned."""
+    context: np.ndarray | None
+    start: State | None
+    """Of a biLM that is being tuned, whose input `context` then is."""
     targets: np.ndarray
     key: PRNGKeyArray
 
 
-def train_epochs(
-    model: TaskModel,
-    sentences: Sequence[Sentence],
-    labels: Sequence[Sequence[str]],
-    options: TrainingOptions,
-) -> Iterator[tuple[float, TaskModel]]:
-    """After each epoch, yields its mean loss and the model so far."""
-    tune_bilm, epochs, rows, rate, seed = options
-    spec, tokens = model.spec, [sentence.tokens for sentence in sentences]
-    targets = [_targets(spec, *pair) for pair in zip(sentences, labels, strict=True)]
-    random, key, steps = np.random.default_rng(seed), jax.random.key(seed), itertools.count()
-    vectors, compute = model.vectors(sentences), compute_for(jax.local_devices()[0], "float32")
-    groups: list[PyTree] = [model.weights]
-    if tuned := model.bilm if tune_bilm else None:
-        groups += ulmfit.top_down(tuned.weights, tuned.config.lstm.layers)
-    groups, states = jax.device_put(groups), ulmfit.start(groups)
+def first_progress(model: TaskModel, options: TrainingOptions) -> Progress:
+    return Progress(0, model, ulmfit.start(_groups(model)[: None if options.tune_bilm else 1]))
 
-    for epoch in range(epochs):
-        # Each epoch unfreezes one more group. In the first, the biLM's vectors are those above.
-        thawed = min(epoch + 1, len(groups))
-        program = _Program(spec, compute, tuned.config if tuned and epoch else None)
-        start = model.loaded.reader.start_state("warm") if model.loaded and program.bilm else None
+
+def train_epochs(
+    progress: Progress, examples: Sequence[Example], options: TrainingOptions
+) -> Iterator[tuple[float, Progress]]:
+    """After each epoch, yields its mean loss and the model so far."""
+    (first, model, states), (tune_bilm, epochs, rows, rate, seed) = progress, options
+    spec, sentences, states = model.spec, model.sentences(examples), list(states)
+    tokens = [sentence.tokens for sentence in sentences]
+    targets = [_targets(spec, x, y.labels) for x, y in zip(sentences, examples, strict=True)]
+    groups, compute = jax.device_put(_groups(model)), compute_for(jax.local_devices()[0], "float32")
+    fixed_context = cache(partial(model.context, sentences))
+
+    for epoch in range(first, epochs):
+        thawed = min(epoch + 1, len(states))  # each epoch unfreezes one more group
+        context: Context
+        if model.loaded and (thawed > 1 or spec.rank):
+            config, start = model.loaded.stored.config, model.loaded.reader.start_state("warm")
+            context = Characters(tokens, config.encoder.max_characters)
+        else:
+            config, start, context = None, None, fixed_context()
+        program, random = _Program(spec, compute, config), np.random.default_rng([seed, epoch])
         batches, losses = buckets(list(map(len, tokens)), rows, random.permutation(len(tokens))), []
-        for bucket in map(batches.__getitem__, random.permutation(len(batches))):
-            peak = rate * ulmfit.slanted_triangle(step := next(steps), epochs * len(batches))
+        for step, i in enumerate(random.permutation(len(batches)), epoch * len(batches)):
+            bucket, peak = batches[i], rate * ulmfit.slanted_triangle(step, epochs * len(batches))
             length = bucket.length if spec.kind == "tag" else 1
             batch = _Batch(
                 word_ids(spec, tokens, bucket),
-                vectors.of(bucket) if vectors and not program.bilm else None,
-                (start, _characters(program.bilm, tokens, bucket))
-                if start and program.bilm
-                else None,
+                context.of(bucket) if context else None,
+                start,
                 padded([targets[i] for i in bucket.members], bucket.rows, length, NO_LABEL),
-                jax.random.fold_in(key, step),
+                jax.random.fold_in(jax.random.key(seed), step),
             )
-            frozen = groups[thawed:] if program.bilm else []
+            frozen = groups[thawed:] if config else []
             groups[:thawed], states[:thawed], loss = _step(
                 program, groups[:thawed], states[:thawed], frozen, batch, peak
             )
             losses.append(loss)
-        weights, *layers = jax.device_get(groups)
-        bilm = replace(tuned, weights=_merged(layers)) if tuned else model.bilm
-        model = replace(model, weights=weights, bilm=bilm)
-        yield float(np.mean(jax.device_get(losses))), model
+        model = replace(model, weights=jax.device_get(groups[0]))
+        if tune_bilm and model.bilm:
+            tuned = replace(model.bilm, weights=jax.device_get(_merged(groups[1:])))
+            model = replace(model, bilm=tuned)
+        yield float(np.mean(jax.device_get(losses))), Progress(epoch + 1, model, list(states))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -105,18 +111,30 @@ def _step(
     rate: float,
 ) -> tuple[list[PyTree], list[PyTree], Array]:
     def objective(groups: list[PyTree]) -> Array:
-        source, layers = stored(_merged(groups + frozen)), jax.device_put(batch.vectors)
-        if program.bilm and batch.characters:
-            bilm, (start, characters) = BiLM(source, program.bilm), batch.characters
-            layers, _ = sentence_layers(bilm, start, jnp.asarray(characters), program.compute)
+        weights, context = _merged(groups + frozen), jax.device_put(batch.context)
+        source, targets = stored(lora.adapted(weights, weights)), jnp.asarray(batch.targets)
+        if program.bilm and batch.start:
+            bilm = BiLM(source, program.bilm)
+            context, _ = sentence_layers(bilm, batch.start, context, program.compute)
         network = TaskNetwork(source, program.spec)
-        logits = network(jnp.asarray(batch.word_ids), layers, program.compute, batch.key)
-        wanted = jnp.maximum(batch.targets, 0)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
-        return losses.mean(where=batch.targets != NO_LABEL)
+        logits = network(jnp.asarray(batch.word_ids), context, program.compute, batch.key)
+        if program.spec.crf:
+            losses = crf.negative_log_likelihood(logits, targets, weights[crf.TRANSITIONS])
+            return losses.sum() / (targets != NO_LABEL).sum()
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(targets, 0))
+        return losses.mean(where=targets != NO_LABEL)
 
     loss, gradients = jax.value_and_grad(objective)(groups)
     return *ulmfit.update(gradients, groups, states, rate), loss
+
+
+def _groups(model: TaskModel) -> list[PyTree]:
+    """The task's own weights with any adapters, and then the biLM's layers from the top."""
+    bilm = model.bilm
+    return [
+        model.weights,
+        *(ulmfit.top_down(bilm.weights, bilm.config.lstm.layers) if bilm else ()),
+    ]
 
 
 def _merged(groups: Sequence[PyTree]) -> PyTree:
@@ -127,8 +145,3 @@ def _targets(spec: TaskSpec, sentence: Sentence, labels: Sequence[str]) -> np.nd
     targets = np.full(sentence.outputs[-1] + 1, NO_LABEL, np.int32)
     targets[sentence.outputs] = [spec.labels.index(label) for label in labels]
     return targets
-
-
-def _characters(config: ModelConfig, tokens: Sequence[list[str]], bucket: Bucket) -> np.ndarray:
-    ids = padded_ids([tokens[i] for i in bucket.members], config.encoder.max_characters)
-    return padded(list(ids), bucket.rows, bucket.length)

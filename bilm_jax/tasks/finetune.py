@@ -16,13 +16,14 @@ from bilm_jax.io.folders import new_folder, refuse_existing
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.runs.opening import open_model
-from bilm_jax.tasks.batches import Vectors
+from bilm_jax.tasks import crf, lora
 from bilm_jax.tasks.columns import Columns
-from bilm_jax.tasks.epochs import TrainingOptions, train_epochs
-from bilm_jax.tasks.labelled import read_labelled
+from bilm_jax.tasks.epochs import TrainingOptions, first_progress, train_epochs
+from bilm_jax.tasks.labelled import Example, read_labelled
 from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
-from bilm_jax.tasks.scores import Scores, is_span_tag, marks_spans, scores
-from bilm_jax.tasks.task_model import MANIFEST, Mix, Sentence, TaskModel, sentence_of
+from bilm_jax.tasks.resuming import Best, Checkpoint
+from bilm_jax.tasks.scores import Scores, is_span_tag, marks_spans
+from bilm_jax.tasks.task_model import MANIFEST, Mix, TaskModel, sentence_of
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import Tokenizer
 
@@ -33,7 +34,7 @@ _LIMIT = 10_000  # on epochs, and on a batch
 log = logging.getLogger(__name__)
 
 
-Mode = Literal["frozen", "full", "none"]
+Mode = Literal["frozen", "lora", "full", "none"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class FinetuneResult:
     task: Kind
     """`classify` or `tag`."""
     mode: Mode
-    """`frozen`, `full` or `none`."""
+    """`frozen`, `lora`, `full` or `none`."""
     metric: str
     """The score that chose the epoch: `span_f1` for tags that mark spans, otherwise `accuracy`."""
     epoch: int
@@ -57,6 +58,8 @@ class FinetuneResult:
     examples: int
     """The number of training examples."""
     seed: int
+    test_by_type: dict[str, Scores] | None = None
+    """The test file's scores for each type of span, or each label."""
 
 
 def finetune(
@@ -82,6 +85,7 @@ def finetune(
     """Trains a classifier or a tagger on labelled files, and writes it to the new folder `out`.
 
     `model` and `step` are as for `load`. The other arguments are the flags of `bilm finetune`.
+    After an interruption, the same call goes on from the last whole epoch.
 
     >>> result = bilm_jax.finetune("exports/mini", task="tag", train="train.conll", out="tagger")
     """
@@ -95,54 +99,67 @@ def finetune(
     source = None if model is None else open_model(model, step)
     tokenizer = source.tokenizer if source else Tokenizer()
     paths = {k: x for k, x in {"train": train, "valid": valid, "test": test}.items() if x}
-    columns = Columns(
-        task == "tag", *(x if x is None else str(x) for x in (text_column, label_column))
-    )
+    columns = Columns.of(task == "tag", text_column, label_column)
     read = read_labelled(list(paths.values()), columns, tokenizer, ReadOptions(encoding).encoding)
     parts = dict(zip(paths, read, strict=True))
     if examples and examples < len(parts["train"]):
         parts["train"] = random.Random(seed).sample(parts["train"], examples)
-    sentences = {k: [sentence_of(task, tokenizer, x.words) for x in v] for k, v in parts.items()}
-    labels = {name: [example.labels for example in part] for name, part in parts.items()}
 
-    spec = _spec(task, sentences["train"], labels["train"], train)
-    best = _untrained(spec, tokenizer, _bilm_for(mode, source), 1 + mix_output, seed)
-    seen = {label for part in labels.values() for own in part for label in own}
+    spec = _spec(task, tokenizer, parts["train"], train)
+    seen = {label for part in parts.values() for example in part for label in example.labels}
     if unseen := sorted(seen - set(spec.labels)):
         log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
-    metric = _metric(task, seen)
-
-    def score(model: TaskModel, part: str, vectors: Vectors | None = None) -> Scores | None:
-        if part not in parts:
-            return None
-        predicted = map(model.labels, model.probabilities(sentences[part], vectors))
-        return scores(labels[part], list(predicted), metric == "span_f1")
+    metric, bilm = _metric(task, seen), _bilm_for(mode, source)
+    spec = replace(spec, crf=metric == "span_f1", spelling=bilm is None)
+    if bilm:
+        lstm, rank = bilm.config.lstm, lora.RANK if mode == "lora" else 0
+        spec = replace(
+            spec, mixes=1 + mix_output, layers=lstm.layers + 1, dim=2 * lstm.dim, rank=rank
+        )
+    epochs = epochs or _default_epochs(len(parts["train"]), batch)
+    options = TrainingOptions(mode == "full", epochs, batch, learning_rate, seed)
+    start = first_progress(_untrained(spec, tokenizer, bilm, parts["train"], seed), options)
+    checkpoint = Checkpoint(
+        out, start, [options, parts["train"], parts.get("valid")], mode == "full"
+    )
 
     with new_folder(out, MANIFEST) as folder:
-        known = best.vectors(sentences["valid"]) if valid and mode == "frozen" else None
-        epochs, best_epoch, best_scores = (
-            epochs or _default_epochs(len(parts["train"]), batch),
-            0,
-            None,
-        )
-        options = TrainingOptions(mode == "full", epochs, batch, learning_rate, seed)
-        trained = train_epochs(best, sentences["train"], labels["train"], options)
-        for epoch, (loss, latest) in enumerate(trained, 1):
-            if not math.isfinite(loss):
-                raise BilmError(f"The loss of epoch {epoch} is not finite. Lower --learning-rate.")
-            if (epochs - epoch) % math.ceil(epochs / _MOST_EVALUATIONS):
-                continue
-            now = score(latest, "valid", known)
-            shown = f"  validation {metric} {now[metric]:.4f}" if now else ""
-            log.info(f"epoch {epoch}/{epochs}  loss {loss:.4f}{shown}")
-            if not (now and best_scores) or now[metric] >= best_scores[metric]:
-                best, best_epoch, best_scores = latest, epoch, now
-        if mode == "full" and best.bilm:
-            _warn_of_frozen_layers(best_epoch, best.bilm.config.lstm.layers)
-        figures = best_epoch, best_scores, score(best, "test"), best.mixes(), len(parts["train"])
-        result = FinetuneResult(task, mode, metric, *figures, seed)
-        best.save(folder, asdict(result))
+        best = _best_epoch(checkpoint, parts["train"], parts.get("valid"), options, metric)
+        if mode == "full" and bilm:
+            _warn_of_frozen_layers(best.epoch, bilm.config.lstm.layers)
+        tested = best.model.assess(parts["test"], spec.crf) if test else None
+        overall, by_type = tested or (None, None)
+        figures = best.epoch, best.scores, overall, best.model.mixes(), len(parts["train"])
+        result = FinetuneResult(task, mode, metric, *figures, seed, by_type)
+        best.model.save(folder, asdict(result))
+    checkpoint.remove()
     return result
+
+
+def _best_epoch(
+    checkpoint: Checkpoint,
+    train: list[Example],
+    valid: list[Example] | None,
+    options: TrainingOptions,
+    metric: str,
+) -> Best:
+    start, best = checkpoint.restore()
+    model, epochs = start.model, options.epochs
+    changes = options.tune_bilm or model.spec.rank
+    context = model.context(model.sentences(valid)) if valid and not changes else None
+    for loss, latest in train_epochs(start, train, options):
+        if not math.isfinite(loss):
+            raise BilmError(
+                f"The loss of epoch {latest.epoch} is not finite. Lower --learning-rate."
+            )
+        if (epochs - latest.epoch) % math.ceil(epochs / _MOST_EVALUATIONS) == 0:
+            now = latest.model.assess(valid, model.spec.crf, context).overall if valid else None
+            shown = f"  validation {metric} {now[metric]:.4f}" if now else ""
+            log.info(f"epoch {latest.epoch}/{epochs}  loss {loss:.4f}{shown}")
+            if not (now and best.scores) or now[metric] >= best.scores[metric]:
+                best = Best(latest.epoch, latest.model, now)
+        checkpoint.save(latest, best)
+    return best
 
 
 def _default_epochs(examples: int, batch: int) -> int:
@@ -167,15 +184,14 @@ def _warn_of_frozen_layers(epoch: int, layers: int) -> None:
         )
 
 
-def _spec(
-    task: Kind, sentences: list[Sentence], answers: list[list[str]], origin: PathLike
-) -> TaskSpec:
-    labels = tuple(sorted({label for own in answers for label in own}))
+def _spec(task: Kind, tokenizer: Tokenizer, train: list[Example], origin: PathLike) -> TaskSpec:
+    labels = tuple(sorted({label for example in train for label in example.labels}))
     if len(labels) < 2:
         raise BilmError(
             f"Every example taken from {origin} has the label {labels[0][:60]!r}, so there "
             "is nothing to learn. Check --task, --examples and the file's columns."
         )
+    sentences = (sentence_of(task, tokenizer, example.words) for example in train)
     counts = Counter(token.lower() for sentence in sentences for token in sentence.tokens)
     words = tuple(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)
     return TaskSpec(task, labels, words, mixes=0, layers=0, dim=0)
@@ -184,15 +200,17 @@ def _spec(
 def _bilm_for(mode: Mode, source: StoredModel | None) -> StoredModel | None:
     if source is None or mode == "none":
         return None
-    history = source.history if mode == "frozen" else History()  # tuning would make it untrue
+    history = History() if mode == "full" else source.history  # tuning would make it untrue
     return replace(source, history=history, read_softmax=None, read_accumulators=None)
 
 
 def _untrained(
-    spec: TaskSpec, tokenizer: Tokenizer, bilm: StoredModel | None, mixes: int, seed: int
+    spec: TaskSpec, tokenizer: Tokenizer, bilm: StoredModel | None, train: list[Example], seed: int
 ) -> TaskModel:
-    if bilm:
-        lstm = bilm.config.lstm
-        spec = replace(spec, mixes=mixes, layers=lstm.layers + 1, dim=2 * lstm.dim)
-    weights = jax.jit(lambda key: named_arrays(TaskNetwork(fresh(key), spec)))
-    return TaskModel(spec, jax.device_get(weights(jax.random.key(seed))), tokenizer, bilm)
+    initialize = jax.jit(lambda key: named_arrays(TaskNetwork(fresh(key), spec)))
+    weights = jax.device_get(initialize(jax.random.key(seed)))
+    if spec.crf:
+        weights[crf.TRANSITIONS] = crf.initial_transitions(spec.labels, (x.labels for x in train))
+    if bilm and spec.rank:
+        weights |= lora.initial_adapters(bilm.config, spec.rank, seed)
+    return TaskModel(spec, weights, tokenizer, bilm)

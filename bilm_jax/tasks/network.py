@@ -1,4 +1,4 @@
-"""The task model: a BiLSTM over its own word embeddings and, if there is a biLM, its scalar mix."""
+"""The task model: a BiLSTM over word embeddings, and a biLM's scalar mix or a character CNN."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,16 +11,19 @@ from flax import nnx
 from jax.nn.initializers import constant
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bilm_jax.config.schema import Depth, LSTMConfig, Natural, Width
+from bilm_jax.config.schema import Depth, EncoderConfig, LSTMConfig, Natural, Width
 from bilm_jax.model.bilm import LSTMLayer, zero_state
-from bilm_jax.model.encoder import Affine
+from bilm_jax.model.encoder import Affine, Encoder
 from bilm_jax.model.padded import mirrored
 from bilm_jax.model.scalar_mix import ScalarMix
 from bilm_jax.model.weights import WeightSource, normal, parameter
 from bilm_jax.ops.compute import Compute
+from bilm_jax.tasks.crf import TRANSITIONS
+from bilm_jax.text.characters import PADDING
 
 Kind = Literal["classify", "tag"]
 NO_WORD, UNKNOWN = 0, 1
+SPELLING = EncoderConfig(max_characters=24, filters=((2, 32), (3, 48), (4, 48)), highways=0)
 
 _DROPOUT, _WORD_DROPOUT = 0.25, 0.1
 
@@ -37,6 +40,11 @@ class TaskSpec:
     dim: Natural
     word_dim: Width = 100
     cells: Width = 128
+    spelling: bool = False
+    """Whether the network has a character CNN of its own, in place of a biLM."""
+    crf: bool = False
+    rank: Depth = 0
+    """Of the adapters on the biLM, or 0."""
 
     @cached_property
     def word_ids(self) -> dict[str, int]:
@@ -51,20 +59,28 @@ class TaskNetwork(nnx.Module):
         shape = (-(-(len(spec.words) + UNKNOWN + 1) // 1024) * 1024, spec.word_dim)
         self.words = parameter(source, "task.words", shape, normal(spec.word_dim))
         self.mixes = nnx.List(_mix(source, f"task.mix{i}", spec.layers) for i in range(spec.mixes))
-        inputs = spec.word_dim + spec.dim * (spec.mixes > 0)
+        self.spelling = nnx.data(
+            Encoder(source, SPELLING, SPELLING.channels) if spec.spelling else None
+        )
+        inputs = spec.word_dim + spec.dim * (spec.mixes > 0) + SPELLING.channels * spec.spelling
         self.input = Affine(source, "task.input", inputs, 2 * cells)
         self.lstm = LSTMLayer(source, "task.lstm", self.config)
         features = (2 * cells + spec.dim * (spec.mixes > 1)) * (1 + (spec.kind == "classify"))
         self.output = Affine(source, "task.output", features, len(spec.labels))
+        if spec.crf:
+            self.transitions = parameter(
+                source, TRANSITIONS, (len(spec.labels) + 1,) * 2, constant(0)
+            )
 
     def __call__(
         self,
         ids: Int[Array, "batch words"],
-        layers: Float[Array, "batch layers words dim"] | None,
+        context: Float[Array, "batch layers words dim"] | Int[Array, "batch words chars"] | None,
         compute: Compute,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch outputs labels"]:
-        """One output for a sentence, or one for each word. A `key` turns dropout on."""
+        """One output for a sentence, or one for each word. `context` is the biLM's layers, or what
+        `batch_to_ids` gives for `spelling`. A `key` turns dropout on."""
         sites, mask = itertools.count(), (ids != NO_WORD).T
 
         def kept(rate: float, shape: tuple[int, ...]) -> Array:
@@ -80,8 +96,13 @@ class TaskNetwork(nnx.Module):
 
         if key is not None:  # or the embedding of unknown words would never be trained
             ids = jnp.where(kept(_WORD_DROPOUT, ids.shape), ids, UNKNOWN)
-        mixed = [mix(jnp.asarray(layers, jnp.float32)).swapaxes(0, 1) for mix in self.mixes]
-        x = affine(self.input, joined(jnp.asarray(self.words[...])[ids.T], *mixed[:1]))
+        mixed = [mix(jnp.asarray(context, jnp.float32)).swapaxes(0, 1) for mix in self.mixes]
+        inputs = [jnp.asarray(self.words[...])[ids.T], *mixed[:1]]
+        if self.spelling is not None:
+            flat = jnp.asarray(context).swapaxes(0, 1).reshape(ids.size, -1)
+            spelled = self.spelling(jnp.where(flat > 0, flat - 1, PADDING), compute=compute)
+            inputs.append(spelled.reshape(*mask.shape, -1))
+        x = affine(self.input, joined(*inputs))
         forward, backward = jnp.split(x, 2, axis=-1)
         x, (start,) = (
             jnp.stack([forward, mirrored(backward, mask)]),

@@ -1,10 +1,21 @@
 """Accuracy, and span F1 for tags that mark spans."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 Labels = Sequence[Sequence[str]]
 Scores = dict[str, float]
+
+
+class Assessment(NamedTuple):
+    """A task model's scores on labelled examples."""
+
+    overall: Scores
+    """`accuracy` and, for spans, `precision`, `recall` and `span_f1`."""
+    by_type: dict[str, Scores]
+    """`precision`, `recall`, `f1` and the true `count`, for each type of span, or each label."""
 
 
 def is_span_tag(label: str) -> bool:
@@ -18,26 +29,42 @@ def marks_spans(labels: Iterable[str]) -> bool:
     return has_insides and all(map(is_span_tag, others))
 
 
+def continues(before: str, tag: str) -> bool:
+    return before[0].upper() in "BIM" and tag[0].upper() in "IMEL" and before[2:] == tag[2:]
+
+
 def spans(tags: Sequence[str]) -> set[tuple[int, int, str]]:
     """Start, end and type. As in CoNLL's scorer, a tag that continues nothing starts a span."""
     found: list[tuple[int, int, str]] = []
     for i, tag in enumerate(tags):
-        place, kind = tag[0].upper(), tag[2:]
-        is_open = found and found[-1][1:] == (i, kind) and tags[i - 1][0].upper() in "BIM"
-        if is_open and place in "IMEL":
-            found[-1] = (found[-1][0], i + 1, kind)
-        elif place != "O":
-            found.append((i, i + 1, kind))
+        if i and continues(tags[i - 1], tag):
+            found[-1] = (found[-1][0], i + 1, tag[2:])
+        elif tag[0].upper() != "O":
+            found.append((i, i + 1, tag[2:]))
     return set(found)
 
 
-def scores(truth: Labels, predicted: Labels, by_span: bool) -> Scores:
+def assess(truth: Labels, predicted: Labels, by_span: bool) -> Assessment:
+    def items(tags: Sequence[str]) -> set[tuple[int, int, str]]:
+        return spans(tags) if by_span else {(i, i + 1, tag) for i, tag in enumerate(tags)}
+
     pairs = list(zip(truth, predicted, strict=True))
     same = [a == b for one, other in pairs for a, b in zip(one, other, strict=True)]
-    result = {"accuracy": sum(same) / len(same)}
+    right = Counter(x[2] for one, other in pairs for x in items(one) & items(other))
+    real, claimed = (Counter(x[2] for y in part for x in items(y)) for part in (truth, predicted))
+    overall = {"accuracy": sum(same) / len(same)}
     if by_span:
-        right = sum(len(spans(one) & spans(other)) for one, other in pairs)
-        real, claimed = (sum(len(spans(tags)) for tags in part) for part in (truth, predicted))
-        result["precision"], result["recall"] = right / max(claimed, 1), right / max(real, 1)
-        result["span_f1"] = 2 * right / max(real + claimed, 1)
-    return result
+        overall |= _retrieval(right.total(), real.total(), claimed.total(), "span_f1")
+    by_type = {
+        x: _retrieval(right[x], real[x], claimed[x], "f1") | {"count": real[x]}
+        for x in sorted(real | claimed)
+    }
+    return Assessment(overall, by_type)
+
+
+def _retrieval(right: int, real: int, claimed: int, f1: str) -> Scores:
+    return {
+        "precision": right / max(claimed, 1),
+        "recall": right / max(real, 1),
+        f1: 2 * right / max(real + claimed, 1),
+    }

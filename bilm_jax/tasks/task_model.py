@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +24,13 @@ from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import PathLike, sha256
 from bilm_jax.model.weights import fresh, named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.tasks.batches import Vectors, buckets, word_ids
-from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
+from bilm_jax.tasks import crf, lora
+from bilm_jax.tasks.batches import Characters, Context, Vectors, buckets, word_ids
+from bilm_jax.tasks.columns import Columns
+from bilm_jax.tasks.labelled import Example, read_labelled
+from bilm_jax.tasks.network import SPELLING, Kind, TaskNetwork, TaskSpec
+from bilm_jax.tasks.scores import Assessment, assess, marks_spans
+from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 
 MANIFEST, WEIGHTS_FILE = "task.json", "task.safetensors"
@@ -81,27 +86,65 @@ class TaskModel:
 
     @cached_property
     def loaded(self) -> Model | None:
-        return Model(self.bilm) if self.bilm else None
+        bilm = self.bilm
+        return (
+            Model(replace(bilm, weights=lora.adapted(bilm.weights, self.weights))) if bilm else None
+        )
 
-    def vectors(self, sentences: Sequence[Sentence]) -> Vectors | None:
-        return Vectors(self.loaded, [s.tokens for s in sentences]) if self.loaded else None
+    def sentences(self, examples: Sequence[Example]) -> list[Sentence]:
+        return [sentence_of(self.spec.kind, self.tokenizer, x.words) for x in examples]
+
+    def context(self, sentences: Sequence[Sentence]) -> Context:
+        tokens = [sentence.tokens for sentence in sentences]
+        if self.loaded:
+            return Vectors(self.loaded, tokens)
+        return Characters(tokens, SPELLING.max_characters) if self.spec.spelling else None
 
     def probabilities(
-        self, sentences: Sequence[Sentence], vectors: Vectors | None = None
+        self, sentences: Sequence[Sentence], context: Context = None
     ) -> list[Float[np.ndarray, "outputs labels"]]:
         """No sentence may be empty."""
         tokens = [s.tokens for s in sentences]
         results: dict[int, np.ndarray] = {}
-        vectors, weights = vectors or self.vectors(sentences), jax.device_put(self.weights)
+        context, weights = context or self.context(sentences), jax.device_put(self.weights)
         compute = compute_for(jax.local_devices()[0], "float32")
         for bucket in buckets(list(map(len, tokens)), _ROWS, range(len(tokens))):
-            ids, layers = word_ids(self.spec, tokens, bucket), vectors and vectors.of(bucket)
+            ids, layers = (
+                word_ids(self.spec, tokens, bucket),
+                context.of(bucket) if context else None,
+            )
             rows = np.asarray(_probabilities(self.spec, compute, weights, ids, layers))
             results |= {i: rows[row, sentences[i].outputs] for row, i in enumerate(bucket.members)}
         return [results[i] for i in range(len(sentences))]
 
     def labels(self, probabilities: np.ndarray) -> list[str]:
-        return [self.spec.labels[i] for i in probabilities.argmax(axis=1)]
+        chosen = probabilities.argmax(axis=1).tolist()
+        if self.spec.crf:
+            scores = np.log(probabilities.clip(1e-37))
+            chosen = crf.best_tags(scores, self.weights[crf.TRANSITIONS])
+        return [self.spec.labels[i] for i in chosen]
+
+    def evaluate(
+        self,
+        file: PathLike,
+        *,
+        encoding: str = "utf-8",
+        text_column: str | int | None = None,
+        label_column: str | int | None = None,
+    ) -> Assessment:
+        """Scores the model on a labelled file, which is read as `finetune` reads it."""
+        columns = Columns.of(self.spec.kind == "tag", text_column, label_column)
+        (examples,) = read_labelled([file], columns, self.tokenizer, ReadOptions(encoding).encoding)
+        if (labels := {label for x in examples for label in x.labels}).isdisjoint(self.spec.labels):
+            raise BilmError(f"{file} has none of the model's labels. See --label-column.")
+        by_span = self.spec.kind == "tag" and marks_spans([*labels, *self.spec.labels])
+        return self.assess(examples, by_span)
+
+    def assess(
+        self, examples: Sequence[Example], by_span: bool, context: Context = None
+    ) -> Assessment:
+        predicted = map(self.labels, self.probabilities(self.sentences(examples), context))
+        return assess([x.labels for x in examples], list(predicted), by_span)
 
     def predict(self, lines: Iterable[str]) -> Iterator[Classified | Tagged]:
         """Labels each line of raw text in turn, which the model's own tokenizer splits.
@@ -161,13 +204,16 @@ def load_task(path: PathLike) -> TaskModel:
     spec, checksums = manifest["network"], manifest["sha256"]
     weights = load_arrays(verified(folder / WEIGHTS_FILE, checksums.get(WEIGHTS_FILE)))
     blank = jax.eval_shape(lambda: named_arrays(TaskNetwork(fresh(jax.random.key(0)), spec)))
+    bilm = read_native(folder) if spec.mixes else None
+    if bilm and spec.rank:
+        blank |= lora.initial_adapters(bilm.config, spec.rank, 0)
     mismatch = f"{folder / MANIFEST} does not match {WEIGHTS_FILE}"
     check_shapes(weights, {name: x.shape for name, x in blank.items()}, mismatch)
     check_finite(weights, folder / WEIGHTS_FILE)
     if manifest["tokenizer"]["kind"] == "sentencepiece":
         verified(folder / MODEL_FILE, checksums.get(MODEL_FILE))
     tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
-    return TaskModel(spec, weights, tokenizer, read_native(folder) if spec.mixes else None)
+    return TaskModel(spec, weights, tokenizer, bilm)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -17,6 +17,7 @@ from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
 from tests import tiny
 
 TABLE = 793_471 * 512
+ADAM = "--set=optimizer.name=adam"
 # As XLA prints them for GPUs: an all-gather beside a matmul, and an all-to-all beside none.
 SCHEDULED = """
 %wrapped (x: bf16[8,10]) -> bf16[8,10] {
@@ -142,13 +143,23 @@ def compiled_plan(*arguments):
 def test_the_full_step_for_gpus_sends_little_and_beside_compute(preset, target, record_property):
     if find_spec("jax_cuda13_plugin") is None:
         pytest.skip("this needs the plan-gpu extra")
-    record_property("plan", plan := compiled_plan(preset, "--target", target))
+    record_property("plan", plan := compiled_plan(preset, "--target", target, ADAM))
     assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
     usual = [one for one in plan["collectives"] if one["in_every_step"]]
     assert len(usual) <= 20  # each one costs a ring's latency
     # The LSTM is unrolled, so a collective in its loop would show as one for each position.
     assert [one["kind"] for one in usual].count("reduce-scatter") == 3
     assert plan["table_rows_updated"] < 793_471 / plan["chips"] / 2
+
+
+@pytest.mark.drill
+def test_muon_keeps_a_nodes_traffic_low_and_adds_no_collective_to_its_iteration():
+    if find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("this needs the plan-gpu extra")
+    plan = compiled_plan("elmo-node", "--target", "h100:8")
+    assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
+    # Three stacks of matrices go to their devices and back, and a lone matrix is gathered.
+    assert sum(one["in_every_step"] for one in plan["collectives"]) <= 20 + 3 * 2 + 1
 
 
 @pytest.mark.drill

@@ -4,10 +4,11 @@ import shutil
 import numpy as np
 import pytest
 
+import bilm_jax
 from bilm_jax.runs.opening import open_model
-from bilm_jax.tasks import ulmfit
+from bilm_jax.tasks import resuming, ulmfit
 from bilm_jax.tasks.batches import buckets
-from bilm_jax.tasks.scores import marks_spans, scores, spans
+from bilm_jax.tasks.scores import assess, marks_spans, spans
 from tests import tiny
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
@@ -41,8 +42,10 @@ def files(tmp_path):
 def test_spans_and_their_f1_by_hand():
     truth = ["B-a", "I-a", "O", "B-b", "B-b", "I-a"]
     assert spans(truth) == {(0, 2, "a"), (3, 4, "b"), (4, 5, "b"), (5, 6, "a")}
-    result = scores([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], by_span=True)
+    result, by_type = assess([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], by_span=True)
     assert result == {"accuracy": 0.5, "precision": 0.5, "recall": 0.25, "span_f1": 1 / 3}
+    assert by_type["a"] == {"precision": 1, "recall": 0.5, "f1": 2 / 3, "count": 2}
+    assert assess([["x"], ["y"]], [["x"], ["x"]], False).by_type["x"]["precision"] == 0.5
     assert marks_spans(truth) and not marks_spans(["O", "INTJ"]) and not marks_spans(["O"])
 
 
@@ -106,6 +109,58 @@ def test_full_tuning_unfreezes_from_the_top(bilm, reference_export, files, tmp_p
         bilm("predict", tmp_path / "out", tmp_path / "text").out
         == "the\tO\nbad\tB-bad\nfilm\tO\n\n"
     )
+
+
+def test_adapters_leave_the_bilm_alone_and_a_saved_model_scores_the_same(
+    bilm, reference_export, files, tmp_path
+):
+    options = "--mode", "lora", "--epochs", 3, "--learning-rate", 0.01, "--json"
+    result = bilm("finetune", reference_export, *files("tag"), *options).json
+    assert result["test"]["span_f1"] > 0.9 and set(result["test_by_type"]) == {"good", "bad"}
+    model, before = bilm_jax.load_task(tmp_path / "out"), open_model(reference_export).weights
+    tiny.assert_same_bits(model.bilm.weights, before)
+    change = model.loaded.stored.weights["lstm0.input_kernel"] - before["lstm0.input_kernel"]
+    assert change.any()
+    again = bilm("assess", tmp_path / "out", tmp_path / "test", "--json").json
+    assert again == {"overall": result["test"], "by_type": result["test_by_type"]}
+    assert "  good (" in bilm("assess", tmp_path / "out", tmp_path / "test").out
+    (tmp_path / "other").write_text("a\tDET\nfilm\tNOUN\nthe\tDET\n")
+    bilm("assess", tmp_path / "out", tmp_path / "other").refuses("none of the model's labels")
+
+
+def test_an_interrupted_job_ends_as_one_that_never_stopped(
+    bilm, reference_export, files, tmp_path, monkeypatch
+):
+    command = "finetune", reference_export, *files("tag"), "--mode", "full", "--epochs", 3
+    honest = resuming.Checkpoint.save
+
+    def save(self, latest, best):
+        honest(self, latest, best)
+        if latest.epoch == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming.Checkpoint, "save", save)
+        assert bilm(*command, "--seed", 1).code == 130
+        assert "had other inputs" in bilm(*command).err and not (tmp_path / "out").exists()
+    assert "Resuming after epoch 2" in bilm(*command).err
+    resumed = bilm_jax.load_task(shutil.move(tmp_path / "out", tmp_path / "resumed"))
+    assert "Resuming" not in bilm(*command).err
+    whole = bilm_jax.load_task(tmp_path / "out")
+    tiny.assert_same_bits(
+        resumed.weights | resumed.bilm.weights, whole.weights | whole.bilm.weights
+    )
+
+
+def test_the_control_reads_the_spelling_of_words_that_it_never_saw(tmp_path):
+    random = np.random.default_rng(0)
+    for name in ("train", "test"):
+        stems = ("".join(random.choice(list("abcdef"), 6)) for _ in range(200))
+        rows = (f"{i % 2}\t{x.title() if i % 2 else x}\n" for i, x in enumerate(stems))
+        (tmp_path / name).write_text("".join(rows))
+    files = {name: tmp_path / name for name in ("train", "test", "out")}
+    result = bilm_jax.finetune(None, task="classify", mode="none", batch=8, epochs=4, **files)
+    assert result.test["accuracy"] > 0.9
 
 
 def test_the_control_needs_no_model_and_mistakes_lose_nothing(bilm, files, tmp_path):

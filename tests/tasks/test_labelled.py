@@ -11,7 +11,7 @@ from bilm_jax.analysis.senses import read_senses
 from bilm_jax.errors import BilmError
 from bilm_jax.tasks.columns import Columns
 from bilm_jax.tasks.labelled import MAX_TASK_TOKENS, read_labelled
-from bilm_jax.tasks.scores import marks_spans, scores, spans
+from bilm_jax.tasks.scores import assess, marks_spans, spans
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import tiny
 
@@ -132,7 +132,7 @@ def test_bioes_and_its_kin_are_scored_by_span():
     assert marks_spans(tag for tags in truth for tag in tags)
     assert list(map(spans, truth)) == [{(1, 3, "DRUG")}, {(1, 2, "DRUG")}, set()]
     cut_short = [["O", "S-DRUG", "O", "O"], *truth[1:]]
-    assert scores(truth, cut_short, by_span=True)["span_f1"] == 0.5
+    assert assess(truth, cut_short, by_span=True).overall["span_f1"] == 0.5
     assert spans(["U-a", "B-a", "L-a", "I-a"]) == {(0, 1, "a"), (1, 3, "a"), (3, 4, "a")}
     assert not marks_spans(["NOUN", "S"]) and not marks_spans(["S", "M", "L"])
 

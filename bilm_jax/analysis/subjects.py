@@ -1,0 +1,39 @@
+"""What probes and measures need of a model, which may be a biLM or a Transformer."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from bilm_jax.inference.model import Model
+from bilm_jax.inference.words import word_vectors
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.weights import fresh, named_arrays
+from bilm_jax.text.tokenizers import Tokenizer
+
+Embed = Callable[[Iterable[Sequence[str]]], Iterator[Float[np.ndarray, "layers words dim"]]]
+
+
+class Subject(NamedTuple):
+    tokenizer: Tokenizer
+    embed_tokens: Embed
+    """For sentences that `tokenizer` has split."""
+    embed_words: Embed
+    """For labelled words, which the model may have to split further."""
+    untrained: Callable[[int], "Subject"]
+    """The same architecture, with fresh weights from a seed."""
+
+
+def bilm_subject(model: Model) -> Subject:
+    def untrained(seed: int) -> Subject:
+        initialize = jax.jit(lambda key: named_arrays(BiLM(fresh(key), model.stored.config)))
+        weights = jax.device_get(initialize(jax.random.key(seed)))
+        return bilm_subject(Model(replace(model.stored, weights=weights, start={})))
+
+    return Subject(
+        model.stored.tokenizer, model.iter_embed, partial(word_vectors, model), untrained
+    )
