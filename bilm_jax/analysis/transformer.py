@@ -43,7 +43,8 @@ def transformer_subject(name: str, words: Tokenizer) -> Subject:
 def _embed(network: Any, pieces: Any, sentences: Iterable[Sequence[str]]) -> Iterator[np.ndarray]:
     remaining = map(list, sentences)
     while block := list(itertools.islice(remaining, _SORTED_TOGETHER)):
-        order, results = np.argsort([len(words) for words in block], kind="stable"), {}
+        order = np.argsort([len(words) for words in block], kind="stable")
+        results: dict[int, np.ndarray] = {}
         for rows in np.split(order, range(_ROWS, len(order), _ROWS)):
             results |= dict(
                 zip(rows, _pooled(network, pieces, [block[i] for i in rows]), strict=True)

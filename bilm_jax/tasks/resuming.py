@@ -45,13 +45,13 @@ class Checkpoint:
     def restore(self) -> tuple[Progress, Best]:
         """Gives the start itself if there is nothing to resume."""
         start = self._start
-        structure = jax.tree.structure(self._arrays(start, start.model))
+        blanks, structure = jax.tree.flatten(self._arrays(start, start.model))
         try:
             with self._path.open("rb") as file, np.load(file) as stored:
                 job, epoch, best_epoch, scores = json.loads(str(stored["about"]))
                 if job == self._job:
-                    leaves = [stored[f"arr_{i}"] for i in range(structure.num_leaves)]
-                    optimizer, *models = structure.unflatten(leaves)
+                    leaves = [stored[f"arr_{i}"] for i in range(len(blanks))]
+                    optimizer, *models = jax.tree.unflatten(structure, leaves)
                     latest, best = (self._model(*arrays) for arrays in models)
                     log.info(f"Resuming after epoch {epoch}")
                     return Progress(epoch, latest, optimizer), Best(best_epoch, best, scores)

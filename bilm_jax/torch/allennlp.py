@@ -8,7 +8,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -52,11 +52,9 @@ class Elmo(nn.Module):
         super().__init__()
         if (module is None) == (weight_file is None) or (module is not None and options_file):
             raise BilmError("Pass either options_file and weight_file, or module.")
-        self._elmo_lstm: Any = (
-            module
-            if weight_file is None
-            else _BiLM(weight_file, options=options_file, trainable=requires_grad, state=state)
-        )
+        if weight_file is not None:
+            module = _BiLM(weight_file, options=options_file, trainable=requires_grad, state=state)
+        self._elmo_lstm = cast(_BiLM, module)  # or anything with its interface
         self._dropout, self._keeps_markers = nn.Dropout(dropout), keep_sentence_boundaries
         self._mixes = [
             _ScalarMix(self._elmo_lstm.num_layers, do_layer_norm, scalar_mix_parameters)
@@ -68,7 +66,7 @@ class Elmo(nn.Module):
         self.register_buffer("cached_ids", cached, persistent=False)
 
     def get_output_dim(self) -> int:
-        return int(self._elmo_lstm.get_output_dim())
+        return self._elmo_lstm.get_output_dim()
 
     def forward(self, inputs: Tensor, word_inputs: Tensor | None = None) -> dict[str, Any]:
         """`inputs` is (..., words, chars). Returns `elmo_representations` and `mask`."""
