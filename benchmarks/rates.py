@@ -69,6 +69,5 @@ if __name__ == "__main__":
     laws = power_laws(cells, [partial(run, x, rows[1]) for x in cells], start)
     ruled = tuple(np.exp(laws[0] * np.log(given.test_cells) + laws[1]).round(4).tolist())
     measure = partial(run, given.test_cells, rows[1])
-    others = [(ruled[0] * a, ruled[1] * b) for a, b in ((0.5, 1), (2, 1), (1, 0.5), (1, 2))]
-    excess = measure(ruled) / min(map(measure, [ruled, *others])) - 1
-    print(f"The rule's rates {ruled} are {excess:.1%} above the best of their neighbours")
+    searched = [best_rate(measure, ruled, which) for which in (0, 1)]
+    print(f"The rule's rates {ruled} give {measure(ruled)}; the search above found {searched}")

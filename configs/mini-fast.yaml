@@ -1,4 +1,5 @@
-# `mini` with the fast recipe. It is measured: see docs/results.md.
+# `mini` with the fast recipe. Measured: test perplexity 174 and 175 after 1,000 steps, with two
+# seeds. Longer runs are unmeasured. See docs/results.md.
 base: mini
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:

@@ -18,9 +18,11 @@ def create_hdf5(path: Path) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
     """Yields the file, and a function that raises any failure so far. Call that after each dataset,
     so that the library never reads back what was not written."""
     with _Forgiving(path, "w+") as raw:
-        with h5py.File(raw, "w") as file:
-            yield file, raw.check
-        raw.check()
+        try:
+            with h5py.File(raw, "w") as file:
+                yield file, raw.check
+        finally:
+            raw.check()  # it is also the cause of whatever the library raised after it
 
 
 class _Forgiving(io.FileIO):

@@ -9,7 +9,7 @@ import json
 import re
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -127,8 +127,9 @@ class VectorFile:
                 (first, end), (joined, sizes) = _span(part), _read(part)
                 own = list(itertools.islice(lines, end - first))
                 if rows is not None:
-                    _write_rows(file, slice(first, end), joined.reshape(end - first, -1), own)
+                    file[POOLED_DATASET][first:end] = joined.reshape(end - first, -1)
                     check()
+                    _label_rows(file, slice(first, end), own, check)
                     continue
                 vectors = np.split(joined, np.cumsum(sizes)[:-1], axis=1)
                 for number, (x, line) in enumerate(zip(vectors, own, strict=True), first):
@@ -143,11 +144,13 @@ class VectorFile:
                 entry.unlink()
 
 
-def _write_rows(file: h5py.File, span: slice, vectors: np.ndarray, lines: list[Line]) -> None:
-    file[POOLED_DATASET][span], file["tokens"][span] = vectors, list(map(_json, lines))
+def _label_rows(file: h5py.File, span: slice, lines: list[Line], check: Callable[[], None]) -> None:
+    file["tokens"][span] = list(map(_json, lines))
+    check()
     if any(line.id for line in lines):
         ids = file.require_dataset("ids", file["tokens"].shape, h5py.string_dtype())
         ids[span] = [line.id or "" for line in lines]
+        check()
 
 
 def _json(line: Line) -> str:

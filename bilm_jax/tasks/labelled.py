@@ -68,7 +68,7 @@ def _pair(table: Table, row: Row, places: tuple[int, int], width: int | None) ->
         cut, width = -1 if places[1] else 1, 2
         cells = [" ".join(cells[:cut]), " ".join(cells[cut:])]
     text, label = ("".join(cells[i : i + 1]) for i in places)
-    if table.header and len(cells) <= width and not (text and label):
+    if len(table.header) == width >= len(cells) and not (text and label):
         raise table.malformed(row, f"'{table.header[places[bool(text)]]}' is empty")
     if not text or not label or len(cells) > width or (len(cells) < width and not table.header):
         raise table.malformed(
