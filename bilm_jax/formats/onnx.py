@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import NodeProto, TensorProto, checker, helper, load_model, numpy_helper, save_model
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.formats.stored_model import Arrays
@@ -102,8 +103,9 @@ def write_onnx(config: ModelConfig, weights: Arrays, start: Sequence[Any], folde
 
 def quantize(folder: Path) -> None:
     """Rounds the matmuls' weights to 7 bits, since sums of 8 overflow on CPUs without VNNI."""
+    add_pre_process_metadata(model := load_model(folder / MODEL_FILE))  # it has nothing to fold
     quantize_dynamic(
-        load_model(folder / MODEL_FILE),
+        model,
         rounded := folder / "int8.onnx",
         op_types_to_quantize=["MatMul"],
         per_channel=True,

@@ -42,6 +42,7 @@ TOKEN_BUDGET = 16_000
 MAX_EMBEDDED_TOKENS = 100_000  # in one sentence, whose vectors must be in memory together
 
 log = logging.getLogger(__name__)
+_warned_of_cuts: set[str] = set()  # by name, since tuning makes a new `Model` in every epoch
 
 
 class Model:
@@ -52,8 +53,6 @@ class Model:
     >>> model.embed([["the", "river", "bank"]])[0].shape
     (3, 3, 128)
     """
-
-    _has_warned = False
 
     def __init__(self, stored: StoredModel) -> None:
         refuse_forked_process()
@@ -199,9 +198,9 @@ class Model:
     def _blocks(self, sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
         width = self.stored.config.encoder.max_characters
         for block in _within_budget(sentences):
-            if not self._has_warned and (word := first_cut_word(block, width)):
+            if self.stored.name not in _warned_of_cuts and (word := first_cut_word(block, width)):
                 log.warning(cut_warning(width, word))
-                self._has_warned = True
+                _warned_of_cuts.add(self.stored.name)
             yield block
 
     def _chosen(self, layers: Layers) -> list[int]:
