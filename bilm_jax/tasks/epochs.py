@@ -67,7 +67,7 @@ def train_epochs(
     tokens = [sentence.tokens for sentence in sentences]
     targets = [_targets(spec, x, y.labels) for x, y in zip(sentences, examples, strict=True)]
     groups, compute = jax.device_put(_groups(model)), compute_for(jax.local_devices()[0], "float32")
-    fixed_context = cache(partial(model.context, sentences))
+    fixed_context, key = cache(partial(model.context, sentences)), jax.random.key(seed)
 
     for epoch in range(first, epochs):
         thawed = min(epoch + 1, len(states))  # each epoch unfreezes one more group
@@ -87,7 +87,7 @@ def train_epochs(
                 context.of(bucket) if context else None,
                 start,
                 padded([targets[i] for i in bucket.members], bucket.rows, length, NO_LABEL),
-                jax.random.fold_in(jax.random.key(seed), step),
+                jax.random.fold_in(key, step),
             )
             frozen = groups[thawed:] if config else []
             groups[:thawed], states[:thawed], loss = _step(

@@ -109,19 +109,18 @@ class TaskModel:
         context, weights = context or self.context(sentences), jax.device_put(self.weights)
         compute = compute_for(jax.local_devices()[0], "float32")
         for bucket in buckets(list(map(len, tokens)), _ROWS, range(len(tokens))):
-            ids, layers = (
-                word_ids(self.spec, tokens, bucket),
-                context.of(bucket) if context else None,
-            )
-            rows = np.asarray(_probabilities(self.spec, compute, weights, ids, layers))
+            ids = word_ids(self.spec, tokens, bucket)
+            own = context.of(bucket) if context else None
+            rows = np.asarray(_probabilities(self.spec, compute, weights, ids, own))
             results |= {i: rows[row, sentences[i].outputs] for row, i in enumerate(bucket.members)}
         return [results[i] for i in range(len(sentences))]
 
     def labels(self, probabilities: np.ndarray) -> list[str]:
-        chosen = probabilities.argmax(axis=1).tolist()
         if self.spec.crf:
             scores = np.log(probabilities.clip(1e-37))
             chosen = crf.best_tags(scores, self.weights[crf.TRANSITIONS])
+        else:
+            chosen = probabilities.argmax(axis=1).tolist()
         return [self.spec.labels[i] for i in chosen]
 
     def evaluate(
@@ -218,6 +217,6 @@ def load_task(path: PathLike) -> TaskModel:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _probabilities(
-    spec: TaskSpec, compute: Compute, weights: dict[str, Array], ids: Array, layers: Array | None
+    spec: TaskSpec, compute: Compute, weights: dict[str, Array], ids: Array, context: Array | None
 ) -> Array:
-    return jax.nn.softmax(TaskNetwork(stored(weights), spec)(ids, layers, compute))
+    return jax.nn.softmax(TaskNetwork(stored(weights), spec)(ids, context, compute))
