@@ -2,15 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 
 import optax
 from jaxtyping import Array, PyTree
 
 from bilm_jax.config.schema import OptimizerConfig
-from bilm_jax.ops.orthogonalize import orthogonalize, plain_flops
+from bilm_jax.ops.orthogonalize import bytes_sent, orthogonalize, plain_flops
 from bilm_jax.optim import adam
-from bilm_jax.optim.optimizer import Optimizer
+from bilm_jax.optim.optimizer import Optimizer, Shapes
 
 Named = dict[str, Array]
 Shape = tuple[int, ...]
@@ -37,7 +36,8 @@ def build(config: OptimizerConfig) -> Optimizer:
         )
         return decayed | rest, {"momenta": after.trace} | state
 
-    return Optimizer(optax.GradientTransformationExtraArgs(init, update), others.table, _flops)
+    dense = optax.GradientTransformationExtraArgs(init, update)
+    return Optimizer(dense, others.table, _flops, _traffic)
 
 
 def _split(weights: Named) -> tuple[Named, Named]:
@@ -45,7 +45,7 @@ def _split(weights: Named) -> tuple[Named, Named]:
     return matrices, {name: x for name, x in weights.items() if name not in matrices}
 
 
-def _stacks(shapes: Mapping[str, Shape]) -> dict[Shape, list[str]]:
+def _stacks(shapes: Shapes) -> dict[Shape, list[str]]:
     """Groups the weights by their shape as a stack of matrices. An LSTM weight is a matrix for each
     direction, and a filter is one over its whole window."""
     stacks = defaultdict(list)
@@ -65,8 +65,16 @@ def _orthogonalized(weights: Named) -> Named:
     return results
 
 
-def _flops(shapes: Mapping[str, Shape], devices: int) -> int:
+def _flops(shapes: Shapes, devices: int) -> int:
     return sum(
         math.ceil(count * len(names) / devices) * plain_flops(*sorted(sides))
         for (count, *sides), names in _stacks(shapes).items()
     )
+
+
+def _traffic(shapes: Shapes, devices: int) -> list[int]:
+    return [
+        sent
+        for (count, *sides), names in _stacks(shapes).items()
+        for sent in bytes_sent(count * len(names), math.prod(sides), devices)
+    ]

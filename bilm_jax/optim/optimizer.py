@@ -7,6 +7,7 @@ import optax
 from jaxtyping import Array
 
 Weights = TypeVar("Weights")
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Optimizer(NamedTuple):
@@ -21,8 +22,10 @@ class Optimizer(NamedTuple):
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""
-    flops: Callable[[Mapping[str, tuple[int, ...]], int], int] = lambda shapes, devices: 0
+    flops: Callable[[Shapes, int], int] = lambda shapes, devices: 0
     """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
+    traffic: Callable[[Shapes, int], list[int]] = lambda shapes, devices: []
+    """The bytes that a device sends in each collective that `dense` needs."""
 
 
 def descend(

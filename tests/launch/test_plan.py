@@ -101,6 +101,15 @@ def no_gpu_compiler(monkeypatch):
     monkeypatch.setattr("bilm_jax.launch.targets.find_spec", lambda name: None)
 
 
+def test_an_uncompiled_plan_counts_what_the_compiler_found_muon_to_send(bilm, no_gpu_compiler):
+    muon, adam = (
+        bilm("plan", "elmo-node", "--target=h100:8", "--json", *x).json["bytes_sent_per_chip"]
+        for x in ([], [ADAM])
+    )
+    # The compiled programs were recorded to the nearest megabyte.
+    assert muon - adam == pytest.approx(454e6 - 401e6, abs=1e6)
+
+
 def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu_compiler):
     result = bilm("plan", "elmo", "--target", "h100:1", "--json")
     plan = result.json
