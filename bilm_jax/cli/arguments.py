@@ -87,12 +87,9 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         help="a run, an export or anyone's ELMo weights",
     )
     parser.add_argument("--step", metavar="N|best", help="a run's checkpoint (default: the latest)")
-    if not optional:
-        parser.add_argument(
-            "--options", metavar="FILE", help="for HDF5 weights, their options.json"
-        )
-        parser.add_argument("--tokenizer", choices=["whitespace", "words"],
-                            help="default: the model's own, or whitespace")  # fmt: skip
+    parser.add_argument("--options", metavar="FILE", help="for HDF5 weights, their options.json")
+    parser.add_argument("--tokenizer", choices=["whitespace", "words"],
+                        help="default: the model's own, or whitespace")  # fmt: skip
 
 
 def load_model(arguments: argparse.Namespace) -> "Model":

@@ -57,11 +57,10 @@ def _rate(text: str) -> float:
 
 def _finetune(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
-    names = "task", "train", "out", "valid", "test", "step", "mode", "mix_output", "examples"
-    reading = "encoding", "text_column", "label_column"
-    options = shared.options(
-        arguments, *names, *reading, "epochs", "batch", "learning_rate", "seed"
-    )
+    files = "train", "valid", "test", "out", "encoding", "text_column", "label_column"
+    model = "step", "options", "tokenizer", "task", "mode", "mix_output"
+    training = "examples", "epochs", "batch", "learning_rate", "seed"
+    options = shared.options(arguments, *files, *model, *training)
     result = bilm_jax.finetune(arguments.model, **options)
     lines = [f"Wrote the model of epoch {result.epoch} to {arguments.out}"]
     for scores, name in ((result.valid, "Validation"), (result.test, "Test")):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -26,7 +25,7 @@ from bilm_jax.ops.lstm.cell import LSTMState
 from bilm_jax.parallel.full_softmax import FullSoftmax
 from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.parallel.table import TableLayout
-from bilm_jax.runs.opening import open_model
+from bilm_jax.runs.opening import WordTokenizer, open_model
 from bilm_jax.runtime.forks import refuse_forked_process
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sentence_lists import checked_sentences, cut_warning, first_cut_word
@@ -243,7 +242,7 @@ def load(
     step: int | str | None = None,
     *,
     options: PathLike | None = None,
-    tokenizer: Literal["whitespace", "words"] | None = None,
+    tokenizer: WordTokenizer | None = None,
 ) -> Model:
     """Opens a run, an export, or anyone's ELMo weights.
 
@@ -251,14 +250,8 @@ def load(
     file, `options` names its `options.json`, if that does not lie beside it. `tokenizer` replaces
     the model's own, which for other people's weights is `"whitespace"`.
     """
-    require_choice("tokenizer", tokenizer, (None, "whitespace", "words"))
     refuse_forked_process()
-    opened = open_model(model, step, options)
-    if tokenizer and opened.tokenizer.kind == "sentencepiece":
-        raise BilmError(f"{model} reads SentencePiece pieces, so it takes no other tokenizer.")
-    if tokenizer:
-        opened = replace(opened, tokenizer=replace(opened.tokenizer, kind=tokenizer))
-    return Model(opened)
+    return Model(open_model(model, step, options, tokenizer))
 
 
 def check_length(tokens: int, what: str) -> None:

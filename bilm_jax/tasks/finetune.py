@@ -15,7 +15,7 @@ from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.folders import new_folder, refuse_existing
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.model.weights import fresh, named_arrays
-from bilm_jax.runs.opening import open_model
+from bilm_jax.runs.opening import WordTokenizer, open_model
 from bilm_jax.tasks import crf, lora
 from bilm_jax.tasks.columns import Columns
 from bilm_jax.tasks.epochs import TrainingOptions, first_progress, train_epochs
@@ -71,6 +71,8 @@ def finetune(
     valid: PathLike | None = None,
     test: PathLike | None = None,
     step: int | str | None = None,
+    options: PathLike | None = None,
+    tokenizer: WordTokenizer | None = None,
     mode: Mode = "frozen",
     mix_output: bool = False,
     examples: int | None = None,
@@ -84,28 +86,29 @@ def finetune(
 ) -> FinetuneResult:
     """Trains a classifier or a tagger on labelled files, and writes it to the new folder `out`.
 
-    `model` and `step` are as for `load`. The other arguments are the flags of `bilm finetune`.
-    After an interruption, the same call goes on from the last whole epoch.
+    `model`, `step`, `options` and `tokenizer` are as for `load`. The other arguments are the flags
+    of `bilm finetune`. After an interruption, the same call goes on from the last whole epoch.
 
     >>> result = bilm_jax.finetune("exports/mini", task="tag", train="train.conll", out="tagger")
     """
     require_choice("task", task, get_args(Kind))
     require_choice("mode", mode, get_args(Mode))
+    require_choice("tokenizer", tokenizer, (None, *get_args(WordTokenizer)))
     require_positive(examples=examples, epochs=epochs, batch=batch, learning_rate=learning_rate)
     require_at_most(_LIMIT, epochs=epochs, batch=batch)
     if model is None and mode != "none":
         raise BilmError(f"--mode {mode} needs a MODEL. Name one, or pass --mode none.")
     refuse_existing(locate(out))
-    source = None if model is None else open_model(model, step)
-    tokenizer = source.tokenizer if source else Tokenizer()
+    source = None if model is None else open_model(model, step, options, tokenizer)
+    splitter = source.tokenizer if source else Tokenizer(tokenizer or "whitespace")
     paths = {k: x for k, x in {"train": train, "valid": valid, "test": test}.items() if x}
     columns = Columns.of(task == "tag", text_column, label_column)
-    read = read_labelled(list(paths.values()), columns, tokenizer, ReadOptions(encoding).encoding)
+    read = read_labelled(list(paths.values()), columns, splitter, ReadOptions(encoding).encoding)
     parts = dict(zip(paths, read, strict=True))
     if examples and examples < len(parts["train"]):
         parts["train"] = random.Random(seed).sample(parts["train"], examples)
 
-    spec = _spec(task, tokenizer, parts["train"], train)
+    spec = _spec(task, splitter, parts["train"], train)
     seen = {label for part in parts.values() for example in part for label in example.labels}
     if unseen := sorted(seen - set(spec.labels)):
         log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
@@ -117,14 +120,14 @@ def finetune(
             spec, mixes=1 + mix_output, layers=lstm.layers + 1, dim=2 * lstm.dim, rank=rank
         )
     epochs = epochs or _default_epochs(len(parts["train"]), batch)
-    options = TrainingOptions(mode == "full", epochs, batch, learning_rate, seed)
-    start = first_progress(_untrained(spec, tokenizer, bilm, parts["train"], seed), options)
+    training = TrainingOptions(mode == "full", epochs, batch, learning_rate, seed)
+    start = first_progress(_untrained(spec, splitter, bilm, parts["train"], seed), training)
     checkpoint = Checkpoint(
-        out, start, [options, parts["train"], parts.get("valid")], mode == "full"
+        out, start, [training, parts["train"], parts.get("valid")], mode == "full"
     )
 
     with new_folder(out, MANIFEST) as folder:
-        best = _best_epoch(checkpoint, parts["train"], parts.get("valid"), options, metric)
+        best = _best_epoch(checkpoint, parts["train"], parts.get("valid"), training, metric)
         if mode == "full" and bilm:
             _warn_of_frozen_layers(best.epoch, bilm.config.lstm.layers)
         tested = best.model.assess(parts["test"], spec.crf) if test else None

@@ -9,7 +9,7 @@ from bilm_jax.runs.opening import open_model
 from bilm_jax.tasks import resuming, ulmfit
 from bilm_jax.tasks.batches import buckets
 from bilm_jax.tasks.scores import assess, marks_spans, spans
-from tests import tiny
+from tests import reference, tiny
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
 
@@ -91,6 +91,15 @@ def test_a_frozen_classifier_predicts_what_it_scored(bilm, reference_export, fil
     (moved / "task.safetensors").write_bytes((moved / "task.safetensors").read_bytes()[:-1] + b"x")
     bilm("predict", moved, text).refuses("task.safetensors", "checksum")
     bilm("predict", reference_export, text).refuses("not a task model")
+
+
+def test_other_peoples_weights_take_their_options_and_a_tokenizer(bilm, files, tmp_path):
+    weights = shutil.copy(reference.FOLDER / "weights.hdf5", tmp_path)
+    named = "--options", reference.FOLDER / "options.json", "--tokenizer", "words"
+    assert bilm("finetune", weights, *files("classify"), *named, "--epochs", 1, "--json").json
+    model = bilm_jax.load_task(tmp_path / "out")
+    assert model.bilm.config == reference.config().model != open_model(weights).config
+    assert model.tokenizer.kind == model.bilm.tokenizer.kind == "words"
 
 
 def test_full_tuning_unfreezes_from_the_top(bilm, reference_export, files, tmp_path):
