@@ -2,6 +2,7 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import tempfile
 from dataclasses import dataclass
 from importlib import metadata
@@ -28,6 +29,8 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
 )
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The models are tiny, so nearly all the time would go into compiling. The cache outlives the run.
 _QUICK_COMPILES = [
     "--xla_backend_optimization_level=0",
