@@ -1,5 +1,5 @@
 # `mini` with the fast recipe. Measured: test perplexity 174 and 175 after 1,000 steps, with two
-# seeds. Longer runs are unmeasured. See docs/results.md.
+# seeds, and 95.2 after 13,000, with one. Its rates were tuned on short runs. See docs/results.md.
 base: mini
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
