@@ -77,10 +77,14 @@ def count_collectives(shape: BatchShape, compute: Compute) -> list[Collective]:
         else:
             operands["all-gather", layer_of(name)] += size // chips
             operands["reduce-scatter", layer_of(name)] += size
-    sent = [(kind, bytes_sent(kind, size, chips)) for (kind, _), size in operands.items()]
     optimizer = build_optimizer(shape.config.optimizer)
-    sent += [("all-to-all", size) for size in optimizer.traffic(dense_shapes(model), chips)]
-    return [Collective(kind, 0, False, True, size) for kind, size in sent if chips > 1]
+    for index, size in enumerate(optimizer.traffic(dense_shapes(model), chips)):
+        operands["all-to-all", f"optimizer {index}"] = size
+    return [
+        Collective(kind, 0, False, True, bytes_sent(kind, size, chips))
+        for (kind, _), size in operands.items()
+        if chips > 1
+    ]
 
 
 def _size(dtype: str) -> int:

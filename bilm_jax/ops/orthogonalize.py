@@ -51,11 +51,10 @@ def on_gram_matrices(x: Matrices) -> Matrices:
     return whitening @ x if wide else x @ whitening.mT
 
 
-def bytes_sent(count: int, size: int, devices: int) -> list[int]:
-    """What each accelerator sends in each collective of `_spread`, for `count` matrices of `size`
-    numbers. A stack goes out and back, and a lone matrix is only gathered."""
-    one_way = 2 * size * -(-count // devices) * (devices - 1) // devices
-    return [one_way] * min(count, 2)
+def exchanged_bytes(count: int, size: int, devices: int) -> list[int]:
+    """An accelerator's operand in each collective of `_spread`, for `count` matrices of `size`
+    bfloat16 numbers. A stack goes out and back, and a lone matrix is only gathered."""
+    return [2 * size * -(-count // devices)] * min(count, 2)
 
 
 def _spread(

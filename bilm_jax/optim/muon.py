@@ -7,7 +7,7 @@ import optax
 from jaxtyping import Array, PyTree
 
 from bilm_jax.config.schema import OptimizerConfig
-from bilm_jax.ops.orthogonalize import bytes_sent, orthogonalize, plain_flops
+from bilm_jax.ops.orthogonalize import exchanged_bytes, orthogonalize, plain_flops
 from bilm_jax.optim import adam
 from bilm_jax.optim.optimizer import Optimizer, Shapes
 
@@ -74,7 +74,7 @@ def _flops(shapes: Shapes, devices: int) -> int:
 
 def _traffic(shapes: Shapes, devices: int) -> list[int]:
     return [
-        sent
+        operand
         for (count, *sides), names in _stacks(shapes).items()
-        for sent in bytes_sent(count * len(names), math.prod(sides), devices)
+        for operand in exchanged_bytes(count * len(names), math.prod(sides), devices)
     ]

@@ -25,7 +25,7 @@ class Optimizer(NamedTuple):
     flops: Callable[[Shapes, int], int] = lambda shapes, devices: 0
     """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
     traffic: Callable[[Shapes, int], list[int]] = lambda shapes, devices: []
-    """The bytes that a device sends in each collective that `dense` needs."""
+    """The bytes of a device's operand in each all-to-all that `dense` needs."""
 
 
 def descend(
