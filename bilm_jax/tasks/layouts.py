@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from bilm_jax.errors import BilmError
@@ -11,7 +11,7 @@ from bilm_jax.io.paths import PathLike
 from bilm_jax.text import tables
 from bilm_jax.text.reader import read_whole
 from bilm_jax.text.tables import Row
-from bilm_jax.text.token_files import conllu_rows
+from bilm_jax.text.token_files import conllu_rows, without_comments
 
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 
@@ -56,7 +56,7 @@ def read_table(
     for _, cells in rows:  # files joined with `cat` repeat their header
         if cells[:1] == ["-DOCSTART-"] or [cell.lower() for cell in cells] == header:
             cells.clear()
-    return Table(name, header, list(_without_comments(rows, by_word)), delimiter)
+    return Table(name, header, without_comments(rows, by_word), delimiter)
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -75,20 +75,6 @@ def _delimiter(lines: list[str]) -> str:
 
 def _widths(rows: list[Row]) -> set[int]:
     return {len(row.cells) for row in rows} - {0}
-
-
-def _without_comments(rows: list[Row], by_word: bool) -> Iterator[Row]:
-    """A comment stands before a sentence of words, or before all rows of sentences. There, `#` is
-    a word only in a row that is as wide as the others, and ends as one of them does."""
-    plain = [row for row in rows if row.cells and not row.cells[0].startswith("#")]
-    widths, ends, may_be = _widths(plain), {row.cells[-1] for row in plain}, True
-    for row in rows:
-        if may_be and row.cells and row.cells[0].startswith("#"):
-            odd_end = row.cells[0].split()[0] == "#" and row.cells[-1] not in ends
-            if odd_end or (by_word and len(row.cells) not in widths):
-                continue
-        may_be = not row.cells and (may_be or by_word)
-        yield row
 
 
 def _json_table(lines: list[str], name: str, by_word: bool) -> Table:

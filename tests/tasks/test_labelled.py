@@ -12,6 +12,7 @@ from bilm_jax.errors import BilmError
 from bilm_jax.tasks.columns import Columns
 from bilm_jax.tasks.labelled import MAX_TASK_TOKENS, read_labelled
 from bilm_jax.tasks.scores import assess, marks_spans, spans
+from bilm_jax.text.token_files import read_conll
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import tiny
 
@@ -230,3 +231,28 @@ def test_a_malformed_file_is_refused_with_its_cause(tmp_path, read, text, messag
     (tmp_path / "file").write_text(text)
     with pytest.raises(BilmError, match=message):
         read(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("#sent_id=1\na O\nb O", [["a", "b"]]),
+        ("#begin document x\n#\na O\nb O", [["a", "b"]]),
+        ("# CNN_7\na O\nb O\n\n# CNN_8\nc O", [["a", "b"], ["c"]]),
+        ("# id 1\tlanguage=en\n#tag\tO\nb\tO", [["#tag", "b"]]),
+        ("# 0\na 1\n\nb 0\nc 1", [["#", "a"], ["b", "c"]]),
+        ("#\t#\n5\tCD\n\n6\tCD\n7\tCD", [["#", "5"], ["6", "7"]]),
+        ("# sym\n5 num\n\n6 num\n# sym", [["#", "5"], ["6", "#"]]),
+    ],
+)
+def test_tuning_and_predicting_agree_on_which_hash_signs_are_comments(text, words, tmp_path):
+    (path := tmp_path / "a.conll").write_text(text)
+    assert [
+        x.words for x in read_labelled([path], Columns(True, "1", "2"), Tokenizer())[0]
+    ] == words
+    assert [x.tokens for x in read_conll(text.split("\n"), "a.conll")] == words
+
+
+def test_a_long_conll_file_loses_no_sentence_between_its_blocks():
+    lines = [x for i in range(2500) for x in (f"# id {i}", f"w{i} O", "b O", "")]
+    assert [x.tokens for x in read_conll(lines, "")] == [[f"w{i}", "b"] for i in range(2500)]
