@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from tqdm import tqdm
 
 from bilm_jax.analysis.senses import SenseUse
 from bilm_jax.analysis.subjects import Subject
@@ -35,7 +36,7 @@ def probe_tags(
 
     def accuracies(subject: Subject) -> Iterator[float]:
         known, unknown = (
-            np.concatenate(list(subject.embed_words(e.words for e in part)), axis=1)
+            np.concatenate(list(_embedded(subject, [e.words for e in part])), axis=1)
             for part in (train, test)
         )
         for x, y in zip(known, unknown, strict=True):
@@ -115,5 +116,11 @@ def _use_vectors(model: Subject, uses: Sequence[SenseUse]) -> Iterator[tuple[Sen
     by_sentence = defaultdict(list)
     for use in uses:
         by_sentence[use.words].append(use)
-    for own, vectors in zip(by_sentence.values(), model.embed_words(by_sentence), strict=True):
+    for own, vectors in zip(by_sentence.values(), _embedded(model, by_sentence), strict=True):
         yield from ((use, vectors[:, use.position]) for use in own)
+
+
+def _embedded(model: Subject, sentences: Collection[Sequence[str]]) -> Iterable[np.ndarray]:
+    """Shows a progress bar on a terminal, since a large model can take an hour on a CPU."""
+    vectors = model.embed_words(sentences)
+    return tqdm(vectors, total=len(sentences), unit=" sentences", leave=False, disable=None)
