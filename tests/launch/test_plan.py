@@ -172,6 +172,15 @@ def test_muon_keeps_a_nodes_traffic_low_and_adds_no_collective_to_its_iteration(
 
 
 @pytest.mark.drill
+def test_muon_keeps_a_pod_efficient():
+    if find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("this needs the plan-gpu extra")
+    plan = compiled_plan("elmo-pod", "--target", "h100:64")
+    assert plan["estimated_efficiency"] > 0.7 and plan["overlapped_fraction"] > 0.6
+    assert sum(one["in_every_step"] for one in plan["collectives"]) <= 20 + 3 * 2 + 1
+
+
+@pytest.mark.drill
 @pytest.mark.parametrize("target, rows", [("v5e:2x4", 384), ("v5e:8x8", 384), ("v5e:16x16", 8192)])
 def test_the_full_step_compiles_for_a_tpu_slice_and_fits(target, rows, record_property):
     if find_spec("libtpu") is None:
