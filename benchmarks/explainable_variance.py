@@ -14,10 +14,9 @@ from unittest import mock
 import numpy as np
 from sklearn.decomposition import PCA, TruncatedSVD
 
-import bilm_jax
 from bilm_jax.analysis import geometry
 from bilm_jax.analysis.contextuality import Sampling, analyze
-from bilm_jax.analysis.subjects import bilm_subject
+from bilm_jax.cli.study import _other_subject
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import find_sources
 from bilm_jax.text.tokenizers import Tokenizer
@@ -45,12 +44,7 @@ DEFINITIONS = {
 
 def subject(name):
     """Each definition sees the same sentences, so the model reads them once."""
-    if name.startswith("transformers:"):
-        from bilm_jax.analysis.transformer import transformer_subject
-
-        found = transformer_subject(name.removeprefix("transformers:"), Tokenizer())
-    else:
-        found = bilm_subject(bilm_jax.load(name))
+    found = _other_subject(name, Tokenizer())
     embed = cache(lambda sentences: list(found.embed_tokens(sentences)))
     return found._replace(embed_tokens=lambda sentences: embed(tuple(sentences)))
 

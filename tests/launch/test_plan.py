@@ -18,6 +18,11 @@ from tests import tiny
 
 TABLE = 793_471 * 512
 ADAM = "--set=optimizer.name=adam"
+# Beyond Adam's, three stacks of matrices go to their devices and back, and a lone one is gathered.
+MUON_COLLECTIVES = 20 + 3 * 2 + 1
+needs_gpu_compiler = pytest.mark.skipif(
+    find_spec("jax_cuda13_plugin") is None, reason="this needs the plan-gpu extra"
+)
 # As XLA prints them for GPUs: an all-gather beside a matmul, and an all-to-all beside none.
 SCHEDULED = """
 %wrapped (x: bf16[8,10]) -> bf16[8,10] {
@@ -148,10 +153,9 @@ def compiled_plan(*arguments):
 
 
 @pytest.mark.drill
+@needs_gpu_compiler
 @pytest.mark.parametrize("preset, target", [("elmo-node", "h100:8"), ("elmo-pod", "h100:64")])
 def test_the_full_step_for_gpus_sends_little_and_beside_compute(preset, target, record_property):
-    if find_spec("jax_cuda13_plugin") is None:
-        pytest.skip("this needs the plan-gpu extra")
     record_property("plan", plan := compiled_plan(preset, "--target", target, ADAM))
     assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
     usual = [one for one in plan["collectives"] if one["in_every_step"]]
@@ -162,22 +166,19 @@ def test_the_full_step_for_gpus_sends_little_and_beside_compute(preset, target, 
 
 
 @pytest.mark.drill
+@needs_gpu_compiler
 def test_muon_keeps_a_nodes_traffic_low_and_adds_no_collective_to_its_iteration():
-    if find_spec("jax_cuda13_plugin") is None:
-        pytest.skip("this needs the plan-gpu extra")
     plan = compiled_plan("elmo-node", "--target", "h100:8")
     assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
-    # Three stacks of matrices go to their devices and back, and a lone matrix is gathered.
-    assert sum(one["in_every_step"] for one in plan["collectives"]) <= 20 + 3 * 2 + 1
+    assert sum(one["in_every_step"] for one in plan["collectives"]) <= MUON_COLLECTIVES
 
 
 @pytest.mark.drill
+@needs_gpu_compiler
 def test_muon_keeps_a_pod_efficient():
-    if find_spec("jax_cuda13_plugin") is None:
-        pytest.skip("this needs the plan-gpu extra")
     plan = compiled_plan("elmo-pod", "--target", "h100:64")
     assert plan["estimated_efficiency"] > 0.7 and plan["overlapped_fraction"] > 0.6
-    assert sum(one["in_every_step"] for one in plan["collectives"]) <= 20 + 3 * 2 + 1
+    assert sum(one["in_every_step"] for one in plan["collectives"]) <= MUON_COLLECTIVES
 
 
 @pytest.mark.drill
