@@ -17,13 +17,13 @@ from benchmarks.results import add_material_arguments
 from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.rows import RowReader
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.launch.compiled import compile_step
-from bilm_jax.launch.hlo import Computation, Instruction, Program
-from bilm_jax.launch.plan import BENCHMARK_WORDS
-from bilm_jax.launch.targets import find_target
 from bilm_jax.ops.compute import compute_for
+from bilm_jax.planning.compiled import compile_step
+from bilm_jax.planning.hlo import Computation, Instruction, Program
+from bilm_jax.planning.plan import BENCHMARK_WORDS
+from bilm_jax.planning.targets import find_target
 from bilm_jax.runtime.devices import xla_flags
-from bilm_jax.training.shape import BatchShape
+from bilm_jax.training.step.shape import BatchShape
 
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}

@@ -65,9 +65,9 @@ def step_seconds(steps: Iterator[str], warm_up: int) -> float:
 
 def measure(corpus: Path, rates: list[int], scratch: Path) -> Iterator[Row]:
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    from bilm_jax.launch.plan import plan
-    from bilm_jax.launch.targets import Links, find_target
-    from bilm_jax.launch.timing import waiting_seconds
+    from bilm_jax.planning.plan import plan
+    from bilm_jax.planning.targets import Links, find_target
+    from bilm_jax.planning.timing import waiting_seconds
 
     config = load_config(PRESET, {"train.global_batch": ROWS})
     planned = plan(config, find_target("local"), open_corpus(corpus))

@@ -61,7 +61,7 @@ def measure_batches(path: Path, preset: str, devices: int) -> dict[str, float]:
     import jax
 
     from bilm_jax.parallel.mesh import make_mesh
-    from bilm_jax.training.batches import Batches
+    from bilm_jax.training.step.batches import Batches
 
     mesh, config, began = (
         make_mesh(jax.devices()[:devices]),

@@ -50,9 +50,9 @@ _CHECKED = (
     "optim",
     "model",
     "parallel",
-    "training.step",
-    "training.objective",
-    "training.update",
+    "training.step.step",
+    "training.step.objective",
+    "training.step.update",
 )
 install_import_hook([f"bilm_jax.{name}" for name in _CHECKED], "beartype.beartype")
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and little garbage

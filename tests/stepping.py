@@ -6,9 +6,9 @@ import numpy as np
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
 from bilm_jax.parallel.table import TableLayout
-from bilm_jax.training.batches import assemble
-from bilm_jax.training.state import StateLayout
-from bilm_jax.training.step import make_step
+from bilm_jax.training.step.batches import assemble
+from bilm_jax.training.step.state import StateLayout
+from bilm_jax.training.step.step import make_step
 
 
 class Stepper:

@@ -20,8 +20,8 @@ PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
 PACKAGE = TOP / "bilm_jax"
 LAYERS = [
     *("version", "errors", "io", "config", "text", "corpus", "ops", "optim", "model", "parallel"),
-    *("runtime", "formats", "runs", "torch", "inference", "training", "launch", "tasks"),
-    *("analysis", "cli"),
+    *("runtime", "formats", "runs", "torch", "inference", "training", "planning", "launch"),
+    *("tasks", "analysis", "cli"),
 ]
 
 

@@ -21,11 +21,11 @@ from bilm_jax.ops.compute import compute_for
 from bilm_jax.parallel.mesh import from_local, make_mesh
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runtime import devices
-from bilm_jax.training.batches import Batches
 from bilm_jax.training.policy import Flags
 from bilm_jax.training.settings import settle
-from bilm_jax.training.state import StateLayout
-from bilm_jax.training.step import make_step
+from bilm_jax.training.step.batches import Batches
+from bilm_jax.training.step.state import StateLayout
+from bilm_jax.training.step.step import make_step
 
 TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02, "update": 0.05}
 _TIMED, _TRACED = 20, 5

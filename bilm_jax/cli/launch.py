@@ -1,16 +1,13 @@
-"""`bilm launch`, `attach`, `stop`, `status` and `plan`."""
+"""`bilm launch`, `attach`, `stop` and `status`."""
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields
+from typing import Any
 
 from bilm_jax.cli import arguments as shared
 from bilm_jax.cli.train import add_train_arguments, train_options
 from bilm_jax.errors import BilmError, Exit
-
-if TYPE_CHECKING:
-    from bilm_jax.launch.plan import Plan
 
 
 def add_commands(commands: "shared.Commands") -> None:
@@ -76,18 +73,6 @@ def add_commands(commands: "shared.Commands") -> None:
 
     parser = shared.add_command(commands, "status", _status, "show how runs are doing")
     parser.add_argument("folders", nargs="+", metavar="RUN")
-    shared.add_json(parser)
-
-    parser = shared.add_command(commands, "plan", _plan, "size a run up for some hardware")
-    shared.add_config(parser)
-    parser.add_argument("--target", required=True, help="such as local, h100:8, v5e:8x8, v4:4x4x4")
-    parser.add_argument("--data", metavar="CORPUS", help="default: the benchmark's sizes")
-    parser.add_argument(
-        "--network-gbits",
-        type=shared.positive,
-        metavar="N",
-        help="the Gbit/s of a GPU node's network; default: a fast card for each GPU",
-    )
     shared.add_json(parser)
 
 
@@ -170,40 +155,3 @@ def _describe_status(status: dict[str, Any]) -> str:
         "host": "Last heartbeat: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
     }
     return "\n".join(x.format(**status) for key, x in lines.items() if status.get(key) is not None)
-
-
-def _plan(arguments: argparse.Namespace) -> None:
-    from bilm_jax.config.loading import load_config
-    from bilm_jax.corpus.store import open_corpus
-    from bilm_jax.launch.targets import find_target
-    from bilm_jax.runtime.devices import xla_flags
-
-    config = load_config(arguments.config, arguments.set)
-    corpus = open_corpus(arguments.data) if arguments.data else None
-    with xla_flags(config.train.precision):
-        target = find_target(arguments.target, arguments.network_gbits)
-        from bilm_jax.launch.plan import plan  # only now, since the target sets up JAX
-
-        result = plan(config, target, corpus)
-    shared.show(arguments, asdict(result), _describe(result))
-
-
-def _describe(plan: "Plan") -> str:
-    source = "from the compiler" if plan.memory_source == "compiler" else "an estimate"
-    return (
-        f"{plan.target}: {plan.chips} chips, with {plan.rows_per_chip} rows each and "
-        f"{plan.vocabulary:,} words among them\n"
-        f"Memory per chip: {plan.memory_per_chip / 1e9:.2f} GB of "
-        f"{plan.memory_limit / 1e9:.1f} GB ({source}). "
-        + ("It fits.\n" if plan.fits else f"It does not fit. {plan.advice}\n")
-        + f"Each step: {plan.flops_per_step / 1e9:,.1f} GFLOP in all, and "
-        f"{plan.bytes_sent_per_chip / 1e6:,.1f} MB sent by each chip ({source}), "
-        f"{plan.overlapped_fraction:.0%} of it beside compute\n"
-        f"Estimated step: {1e3 * plan.estimated_compute_s:,.1f} ms of compute and "
-        f"{1e3 * plan.estimated_network_wait_s:,.1f} ms of waiting for the network, while a host "
-        f"makes a batch in {1e3 * plan.estimated_input_s:,.1f} ms\n"
-        f"Estimate, not a measurement: {plan.estimated_tokens_per_s:,.0f} tokens/s, with each chip "
-        f"at {plan.estimated_efficiency:.0%} of one alone. {plan.steps:,} steps would take "
-        f"{plan.estimated_hours:,.2f} hours, start-up included"
-        + "".join(f"\nWarning: {warning}" for warning in plan.warnings)
-    )

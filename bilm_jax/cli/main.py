@@ -10,7 +10,7 @@ from types import FrameType
 
 from tqdm import tqdm
 
-from bilm_jax.cli import demo, launch, prepare, study, tasks, train, use
+from bilm_jax.cli import demo, launch, plan, prepare, study, tasks, train, use
 from bilm_jax.errors import BilmError, Exit, explain
 from bilm_jax.version import __version__
 
@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, prepare, train, use, launch, study, tasks):
+    for module in (demo, prepare, train, use, launch, plan, study, tasks):
         module.add_commands(commands)
     return parser
 

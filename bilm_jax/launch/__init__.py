@@ -1,1 +1,1 @@
-"""Starting a run on many hosts, keeping it going, and sizing it up beforehand."""
+"""Starting a run on many hosts, and keeping it going."""

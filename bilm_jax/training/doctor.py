@@ -20,7 +20,7 @@ from bilm_jax.runtime import processes
 from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.job import Job
 from bilm_jax.training.saving import Saver
-from bilm_jax.training.state import StateLayout
+from bilm_jax.training.step.state import StateLayout
 
 
 @dataclass(frozen=True)

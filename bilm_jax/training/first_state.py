@@ -13,7 +13,7 @@ from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.run import Run
 from bilm_jax.text.vocabulary import Vocabulary
 from bilm_jax.training.saving import read_verified
-from bilm_jax.training.state import StateLayout, TrainState, is_table
+from bilm_jax.training.step.state import StateLayout, TrainState, is_table
 
 log = logging.getLogger(__name__)
 

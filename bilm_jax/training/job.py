@@ -26,7 +26,7 @@ from bilm_jax.runs.run import Run, RunRecord
 from bilm_jax.runtime import devices, processes
 from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.settings import check_devices, settle
-from bilm_jax.training.state import StateLayout
+from bilm_jax.training.step.state import StateLayout
 from bilm_jax.version import __version__
 
 log = logging.getLogger(__name__)

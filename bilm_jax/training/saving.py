@@ -16,7 +16,7 @@ from bilm_jax.runs.run import Run
 from bilm_jax.runtime.processes import gather, is_leader, together
 from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.policy import Keep
-from bilm_jax.training.state import StateLayout, TrainState
+from bilm_jax.training.step.state import StateLayout, TrainState
 
 # On CPU, a step that runs during a save makes a second copy of the state, in the same memory.
 _MOST_BYTES_TO_COPY_ON_CPU = 2 << 30

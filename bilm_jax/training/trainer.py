@@ -22,7 +22,6 @@ from bilm_jax.runtime import devices
 from bilm_jax.runtime.processes import gather
 from bilm_jax.runtime.signals import Signals
 from bilm_jax.training.announcements import announce
-from bilm_jax.training.batches import Batches
 from bilm_jax.training.branching import recovery_command
 from bilm_jax.training.callbacks.reporter import Reporter
 from bilm_jax.training.first_state import branch_state, first_state
@@ -31,8 +30,9 @@ from bilm_jax.training.job import Job, leased
 from bilm_jax.training.loop import Listener, Perplexities, Step, run_loop
 from bilm_jax.training.policy import Facts, Flags, Keep, Policy, Position, TrainResult
 from bilm_jax.training.saving import Saver
-from bilm_jax.training.state import TrainState
-from bilm_jax.training.step import StepResult, make_step
+from bilm_jax.training.step.batches import Batches
+from bilm_jax.training.step.state import TrainState
+from bilm_jax.training.step.step import StepResult, make_step
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from bilm_jax.optim.optimizer import Optimizer
 from bilm_jax.parallel import mesh as meshes
 from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
 from bilm_jax.parallel.table import TableLayout
-from bilm_jax.training.state import StateLayout
+from bilm_jax.training.step.state import StateLayout
 from tests import tiny
 from tests.training.test_step import WORDS, simple_case
 

@@ -15,7 +15,7 @@ def test_every_mesh_gets_the_same_targets_and_negatives_for_a_row(corpus):
     import jax
 
     from bilm_jax.parallel.mesh import make_mesh
-    from bilm_jax.training.batches import Batches
+    from bilm_jax.training.step.batches import Batches
 
     config, opened, seen = load_config(str(tiny.CONFIG)), open_corpus(corpus), []
     for devices in (1, 2, 4):

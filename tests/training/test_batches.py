@@ -7,7 +7,7 @@ from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.parallel.mesh import make_mesh
-from bilm_jax.training.batches import Batches
+from bilm_jax.training.step.batches import Batches
 from tests import tiny
 
 

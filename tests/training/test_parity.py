@@ -6,7 +6,7 @@ import pytest
 from bilm_jax.corpus.negatives import Draw, log_expected_count
 from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.shape import BatchShape
+from bilm_jax.training.step.shape import BatchShape
 from tests import reference
 from tests.stepping import Stepper
 

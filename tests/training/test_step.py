@@ -16,8 +16,8 @@ from bilm_jax.model.distinct import WordBucket
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.shape import BatchShape
-from bilm_jax.training.state import run_key
+from bilm_jax.training.step.shape import BatchShape
+from bilm_jax.training.step.state import run_key
 from tests import oracle, tiny
 from tests.stepping import Stepper
 

@@ -7,8 +7,8 @@ of that go to moving the dense weights through memory, whatever the rows, and th
 import math
 from collections.abc import Sequence
 
-from bilm_jax.launch.hlo import Collective
-from bilm_jax.launch.targets import Chip, Links
+from bilm_jax.planning.hlo import Collective
+from bilm_jax.planning.targets import Chip, Links
 
 MEASURED_ROWS = 384
 START_UP_S = 43 + 25  # measured on an H100's host: compiling, and all else before the first step

@@ -15,11 +15,11 @@ from bilm_jax.parallel.dense import DenseLayout
 from bilm_jax.parallel.exchange import Exchange
 from bilm_jax.parallel.mesh import AXIS, REPLICATED, SHARDED
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import Batch
-from bilm_jax.training.objective import Losses, Weights, gradients
-from bilm_jax.training.shape import BatchShape
-from bilm_jax.training.state import StateLayout, TrainState
-from bilm_jax.training.update import Clip, clip, dense_rate, update_dense, update_softmax
+from bilm_jax.training.step.batches import Batch
+from bilm_jax.training.step.objective import Losses, Weights, gradients
+from bilm_jax.training.step.shape import BatchShape
+from bilm_jax.training.step.state import StateLayout, TrainState
+from bilm_jax.training.step.update import Clip, clip, dense_rate, update_dense, update_softmax
 
 
 class StepResult(NamedTuple):

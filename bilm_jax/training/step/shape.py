@@ -16,7 +16,7 @@ from bilm_jax.corpus.rows import Ids
 from bilm_jax.model.distinct import WordBucket, plan_buckets
 from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.flops import step_flops
+from bilm_jax.training.step.flops import step_flops
 
 Sampler = Callable[[int, int], Sequence[Ids]]
 """`sample(rows, count)` returns `count` typical inputs that each have `rows` batch rows."""

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from bilm_jax.launch.hlo import Collective, Program
-from bilm_jax.launch.targets import Links
-from bilm_jax.launch.timing import collective_seconds, waiting_seconds
 from bilm_jax.ops.lstm.scan import _over_time
 from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
+from bilm_jax.planning.hlo import Collective, Program
+from bilm_jax.planning.targets import Links
+from bilm_jax.planning.timing import collective_seconds, waiting_seconds
 from tests import tiny
 
 TABLE = 793_471 * 512
@@ -103,7 +103,7 @@ def test_links_inside_a_node_are_told_from_those_between_nodes():
 
 @pytest.fixture
 def no_gpu_compiler(monkeypatch):
-    monkeypatch.setattr("bilm_jax.launch.targets.find_spec", lambda name: None)
+    monkeypatch.setattr("bilm_jax.planning.targets.find_spec", lambda name: None)
 
 
 def test_an_uncompiled_plan_counts_what_the_compiler_found_muon_to_send(bilm, no_gpu_compiler):

@@ -13,11 +13,11 @@ from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runtime.devices import compile_options
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import assemble
 from bilm_jax.training.policy import Flags
-from bilm_jax.training.shape import BatchShape
-from bilm_jax.training.state import StateLayout
-from bilm_jax.training.step import make_step
+from bilm_jax.training.step.batches import assemble
+from bilm_jax.training.step.shape import BatchShape
+from bilm_jax.training.step.state import StateLayout
+from bilm_jax.training.step.step import make_step
 
 
 def compile_step(

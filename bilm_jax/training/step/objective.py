@@ -16,9 +16,9 @@ from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.exchange import Words
 from bilm_jax.parallel.mesh import AXIS
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.batches import Batch, by_draw
-from bilm_jax.training.shape import BatchShape
-from bilm_jax.training.state import run_key
+from bilm_jax.training.step.batches import Batch, by_draw
+from bilm_jax.training.step.shape import BatchShape
+from bilm_jax.training.step.state import run_key
 
 Weights = tuple[BiLM, Words]
 """The dense weights, and the softmax's weights for a batch's targets and for its negatives."""

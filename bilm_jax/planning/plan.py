@@ -12,16 +12,16 @@ from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError, is_out_of_memory
 from bilm_jax.formats.stored_model import count_parameters, dense_shapes
-from bilm_jax.launch import timing
-from bilm_jax.launch.arithmetic import count_collectives, count_memory, updated_weights
-from bilm_jax.launch.compiled import compile_step, memory_needed
-from bilm_jax.launch.hlo import Collective, Program
-from bilm_jax.launch.targets import Target
 from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.optim import build_optimizer
+from bilm_jax.planning import timing
+from bilm_jax.planning.arithmetic import count_collectives, count_memory, updated_weights
+from bilm_jax.planning.compiled import compile_step, memory_needed
+from bilm_jax.planning.hlo import Collective, Program
+from bilm_jax.planning.targets import Target
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.settings import check_devices, check_negatives, settle
-from bilm_jax.training.shape import BatchShape, Sampler
+from bilm_jax.training.step.shape import BatchShape, Sampler
 
 BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
 _LOW_EFFICIENCY = 0.7

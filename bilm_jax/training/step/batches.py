@@ -21,7 +21,7 @@ from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.negatives import Draw, draw_negatives
 from bilm_jax.corpus.rows import Ids
 from bilm_jax.parallel.mesh import from_local, local_indices, replicate
-from bilm_jax.training.shape import BatchShape
+from bilm_jax.training.step.shape import BatchShape
 
 _MOST_THREADS = 8
 

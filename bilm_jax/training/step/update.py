@@ -18,8 +18,8 @@ from bilm_jax.optim.schedule import rate_factor
 from bilm_jax.parallel.dense import DenseLayout
 from bilm_jax.parallel.exchange import ServedGradients
 from bilm_jax.parallel.mesh import AXIS
-from bilm_jax.training.objective import Losses
-from bilm_jax.training.state import TrainState
+from bilm_jax.training.step.objective import Losses
+from bilm_jax.training.step.state import TrainState
 
 _Shard = tuple[Softmax, optax.OptState]
 

@@ -8,11 +8,11 @@ import jax
 import optax
 
 from bilm_jax.formats.stored_model import count_parameters, dense_shapes, softmax_shapes
-from bilm_jax.launch.hlo import Collective, bytes_sent
 from bilm_jax.ops.compute import Compute
 from bilm_jax.optim import build_optimizer
 from bilm_jax.parallel.dense import layer_of, sharded_axis, wire_dtype
-from bilm_jax.training.shape import BatchShape
+from bilm_jax.planning.hlo import Collective, bytes_sent
+from bilm_jax.training.step.shape import BatchShape
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Sizing a run up for some hardware, before anyone pays for it."""
