@@ -87,8 +87,10 @@ def _add_place(places: "shared.Commands", name: str, summary: str) -> Callable[.
 
 
 def _launch(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch import kubernetes, local, slices, slurm, tpu
+    from bilm_jax.launch import kubernetes, local, slurm
     from bilm_jax.launch.command import TrainCommand
+    from bilm_jax.launch.tpu import job as tpu
+    from bilm_jax.launch.tpu import slices
 
     verb, *words = arguments.command
     if verb not in ("train", "doctor"):
@@ -121,13 +123,13 @@ def _launch(arguments: argparse.Namespace) -> int:
 
 
 def _attach(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch.tpu import attach
+    from bilm_jax.launch.tpu.job import attach
 
     return attach(arguments.folder)
 
 
 def _stop(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch.tpu import stop
+    from bilm_jax.launch.tpu.job import stop
 
     return stop(arguments.folder)
 

@@ -10,7 +10,7 @@ from io import BytesIO
 
 import pytest
 
-from bilm_jax.launch.bundle import make_bundle
+from bilm_jax.launch.tpu.bundle import make_bundle
 from tests import tiny
 from tests.launch import fake_gcloud
 from tests.launch.commands import NASTY, RUN, TPU, TRAIN, assert_arrived
@@ -32,7 +32,7 @@ exit "$code"
 IMPATIENT = """
 import sys
 from bilm_jax.cli.main import main
-from bilm_jax.launch import tpu_watcher as watcher
+from bilm_jax.launch.tpu import watcher
 watcher.POLL_S, watcher.BLIND_POLLS, watcher.SILENT_POLLS, watcher.ENDING_POLLS = 0.2, 4, 20, 20
 sys.exit(main())
 """
@@ -260,7 +260,7 @@ def test_a_job_record_of_version_1_can_be_stopped(cloud):
 
 def test_the_bundle_has_the_code_and_pins_every_dependency():
     with tarfile.open(fileobj=BytesIO(make_bundle("tpu"))) as bundle:
-        assert {"bilm_jax/training/step.py", "configs/elmo.yaml"} <= set(bundle.getnames())
+        assert {"bilm_jax/launch/tpu/job.py", "configs/elmo.yaml"} <= set(bundle.getnames())
         lines = bundle.extractfile("requirements.txt").read().decode().split()
     pins = dict(line.split("==") for line in lines)
     for indirect in ("jaxlib", "tensorstore", "gcsfs", "aiohttp"):

@@ -23,7 +23,7 @@ def make_bundle(extra: str) -> bytes:
     requirements = "".join(f"{line}\n" for line in _pinned(extra)).encode()
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
-        archive.add(Path(__file__).parents[1], "bilm_jax", filter=source_only)
+        archive.add(Path(__file__).parents[2], "bilm_jax", filter=source_only)
         for folder in ("configs", "data", "launch"):
             archive.add(bundled(folder), folder)
         entry = tarfile.TarInfo("requirements.txt")

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.io.paths import is_remote, locate
-from bilm_jax.launch import tpu_watcher
-from bilm_jax.launch.bundle import make_bundle
 from bilm_jax.launch.command import TrainCommand, parse_environment, render, require_program
-from bilm_jax.launch.gcloud import download_command, gcloud, upload, upload_command
 from bilm_jax.launch.preflight import check_remote_paths, check_run
-from bilm_jax.launch.slices import Phase, Slice
-from bilm_jax.launch.tpu_record import TpuRecord, launch_folder, record_url
-from bilm_jax.launch.tpu_watcher import Watcher
+from bilm_jax.launch.tpu import watcher as tpu_watcher
+from bilm_jax.launch.tpu.bundle import make_bundle
+from bilm_jax.launch.tpu.gcloud import download_command, gcloud, upload, upload_command
+from bilm_jax.launch.tpu.record import TpuRecord, launch_folder, record_url
+from bilm_jax.launch.tpu.slices import Phase, Slice
+from bilm_jax.launch.tpu.watcher import Watcher
 from bilm_jax.runtime.signals import Signals, catch_signals
 
 _BUNDLE = "bilm-jax.tar.gz"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bilm_jax.errors import BilmError
-from bilm_jax.launch.gcloud import Answer, gcloud
+from bilm_jax.launch.tpu.gcloud import Answer, gcloud
 
 _LABEL = "bilm-launch"
 # For each generation: its software, and what a type's number must be divided by to give JAX's

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.launch.command import verdict
-from bilm_jax.launch.slices import Description, Phase
-from bilm_jax.launch.tpu_record import Reports, TpuRecord
+from bilm_jax.launch.tpu.record import Reports, TpuRecord
+from bilm_jax.launch.tpu.slices import Description, Phase
 from bilm_jax.runtime.signals import Signals
 
 POLL_S = 30.0

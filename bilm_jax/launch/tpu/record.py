@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing_extensions import TypedDict
 
 from bilm_jax.io.manifests import manifest_text, parse_manifest
-from bilm_jax.launch.gcloud import download, upload
-from bilm_jax.launch.slices import Slice
+from bilm_jax.launch.tpu.gcloud import download, upload
+from bilm_jax.launch.tpu.slices import Slice
 
 _REPORT = re.compile(r"^bilm-report (\S+) (\w+) (\d+)\n", re.MULTILINE)
 

@@ -1,0 +1,1 @@
+"""Jobs on Cloud TPU slices, which gcloud creates and deletes."""
