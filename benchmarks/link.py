@@ -47,7 +47,7 @@ def training(network: Network, corpus: Path, out: Path, together: bool) -> Itera
             )
         )
     try:
-        yield (line for line in processes[0].stdout or () if line.startswith("step "))
+        yield (line for line in processes[0].stdout or () if " tokens/s" in line)
     finally:
         for process in processes:
             process.kill()

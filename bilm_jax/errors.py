@@ -25,7 +25,7 @@ class DamagedError(BilmError):
 
 
 class UnavailableError(OSError):
-    """Storage does not answer now. Nothing is known to be wrong with what it holds."""
+    """Storage or a peer does not answer now. A later attempt may succeed."""
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

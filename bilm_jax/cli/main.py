@@ -5,14 +5,18 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from types import FrameType
 
-from tqdm import tqdm
-
-from bilm_jax.cli import demo, launch, plan, prepare, study, tasks, train, use
+# These need only the standard library, so that a broken installation can still be explained.
 from bilm_jax.errors import BilmError, Exit, explain
+from bilm_jax.runtime.installation import explain_failed_import
+from bilm_jax.runtime.signals import Terminated
 from bilm_jax.version import __version__
+
+# The commands whose output is kept and read later, and so needs times.
+_TIMED_COMMANDS = ("train", "doctor", "launch", "tune", "stop")
 
 log = logging.getLogger("bilm_jax")
 
@@ -20,55 +24,85 @@ log = logging.getLogger("bilm_jax")
 class _Handler(logging.Handler):
     """Writes above any progress bar."""
 
+    def __init__(self, timed: bool) -> None:
+        super().__init__()
+        self._timed = timed
+
     def emit(self, record: logging.LogRecord) -> None:
-        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(level + record.getMessage(), file=sys.stderr)
+        from tqdm import tqdm
+
+        line = record.getMessage()
+        if record.levelno > logging.INFO:
+            line = f"{record.levelname.lower()}: {line}"
+        if self._timed and not line.startswith("bilm "):  # a command stays fit to be copied
+            line = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created)) + line
+        tqdm.write(line, file=sys.stderr)
 
 
 def make_parser() -> argparse.ArgumentParser:
+    from bilm_jax.cli import demo, launch, plan, prepare, study, tasks, train, use
+
     parser = argparse.ArgumentParser(
         prog="bilm", description="Pretrain and use ELMo's bidirectional language model."
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="subcommand")
     for module in (demo, prepare, train, use, launch, plan, study, tasks):
         module.add_commands(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
-    log.handlers, log.propagate = [_Handler()], False
+    try:
+        parser = make_parser()
+    except Exception as error:
+        message, code = _explain(error)
+        print(f"error: {message}", file=sys.stderr)
+        return code
+    arguments = parser.parse_args(argv)
+    log.handlers = [_Handler(timed=arguments.subcommand in _TIMED_COMMANDS)]
+    log.propagate = False
     log.setLevel(logging.INFO)
     _quieten_orbax()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
-    code = _run(arguments)
-    if "BILM_COORDINATOR" in os.environ:
-        from bilm_jax.runtime.processes import leave
-
-        leave(code)
-    return code
-
-
-def _run(arguments: argparse.Namespace) -> int:
     try:
         code = arguments.run(arguments) or Exit.DONE
         sys.stdout.flush()
-        return int(code)
-    except BilmError as error:
-        log.error(error)
-        return Exit.BAD_INPUT
-    except KeyboardInterrupt:
+    except (Exception, KeyboardInterrupt, Terminated) as error:
+        return _leave(_report(error), with_peers=False)
+    return _leave(code, with_peers=True)
+
+
+def _report(error: Exception | KeyboardInterrupt | Terminated) -> int:
+    """Logs what ended the command, and returns its exit code."""
+    if isinstance(error, KeyboardInterrupt):
         return Exit.INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    if isinstance(error, Terminated):
+        return Exit.PREEMPTED
+    if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except Exception as error:
-        message, code = explain(error)
-        log.error(message)
-        return code
+    message, code = _explain(error)
+    log.error(message)
+    return code
+
+
+def _explain(error: Exception) -> tuple[str, Exit]:
+    if isinstance(error, BilmError):
+        return str(error), Exit.BAD_INPUT
+    if remedy := explain_failed_import(error):
+        return remedy, Exit.BAD_INPUT
+    return explain(error)
+
+
+def _leave(code: int, with_peers: bool) -> int:
+    # A command that has not imported the module has joined no job, and JAX may not be importable.
+    processes = sys.modules.get("bilm_jax.runtime.processes")
+    if processes and "BILM_COORDINATOR" in os.environ:
+        processes.leave(code, with_peers)
+    return int(code)
 
 
 def _quieten_orbax() -> None:
@@ -84,4 +118,4 @@ def _quieten_orbax() -> None:
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
-    raise SystemExit(Exit.PREEMPTED)  # unwinds, so that half-written output is removed
+    raise Terminated  # unwinds, so that half-written output is removed

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.io.cache import cache_folder
+from bilm_jax.runtime.environment import changed_environment
 
 if TYPE_CHECKING:
     import jax
@@ -49,14 +50,10 @@ def xla_flags(precision: str, deterministic: bool = False) -> Iterator[None]:
     the loops over time, so it is left out for float32, whose LSTM is not unrolled.
     """
     ours = [_NO_TRITON] if precision == "float32" else [_NO_TRITON, _LOOPS_IN_GRAPHS]
-    before = os.environ.get("XLA_FLAGS")
-    flags = [*(ours if find_spec("jax_plugins") else []), before or ""]  # the last one wins
-    os.environ["XLA_FLAGS"] = " ".join(flags + [_DETERMINISTIC] * deterministic)
-    try:
+    own = os.environ.get("XLA_FLAGS", "")
+    flags = [*(ours if find_spec("jax_plugins") else []), own]  # the last one wins
+    with changed_environment({"XLA_FLAGS": " ".join(flags + [_DETERMINISTIC] * deterministic)}):
         yield
-    finally:
-        os.environ.pop("XLA_FLAGS")
-        os.environ.update({} if before is None else {"XLA_FLAGS": before})
 
 
 def compile_options(devices: "Sequence[jax.Device]", deterministic: bool) -> dict[str, str | bool]:
@@ -76,6 +73,17 @@ def use_compilation_cache() -> None:
         with contextlib.suppress(OSError):  # a read-only home only costs compile time
             jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def avoid_cache_across_gpu_processes() -> None:
+    """Only process 0 writes JAX's compilation cache, so at a second start it may have a program
+    that other hosts lack. Those would wait for ever for its share of XLA's autotuning."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    if jax.default_backend() == "gpu" and jax.process_count() > 1:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX remembers whether it has used the cache
 
 
 def keep_freed_memory() -> None:

@@ -6,70 +6,81 @@ here opens a socket or looks for a cluster.
 
 import ipaddress
 import json
+import logging
 import os
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, UnavailableError
+from bilm_jax.runtime.devices import avoid_cache_across_gpu_processes
+from bilm_jax.runtime.environment import changed_environment
+from bilm_jax.runtime.signals import raise_caught_signal
 
 T = TypeVar("T")
 
-_JOIN_SECONDS = 900
-_LEAVE_SECONDS = 5
+_PEERS_SECONDS = 900  # for the slowest process to start, or to close its files and trackers
+_AFTER_FAILURE_SECONDS = 5
+_FIRST_NOTICE_SECONDS = 6
+_NOTICE_SECONDS = 60
+_TICKS_PER_SECOND = 5
+
+log = logging.getLogger(__name__)
 
 
 def join(timeout_s: float) -> None:
-    environment = os.environ
-    if environment.get("BILM_COORDINATOR") is None or jax.distributed.is_initialized():
+    coordinator = os.environ.get("BILM_COORDINATOR")
+    if coordinator is None or jax.distributed.is_initialized():
         return
+    cluster = {} if coordinator == "auto" else _cluster_from_environment(coordinator)
     # JAX's own handler would take SIGTERM, which the training loop answers with a save.
     jax.config.update("jax_enable_preemption_service", False)
-    initialize = partial(
-        jax.distributed.initialize,
-        initialization_timeout=_JOIN_SECONDS,
-        heartbeat_timeout_seconds=max(4, int(timeout_s * 0.75)),
-    )
-    if (coordinator := environment["BILM_COORDINATOR"]) == "auto":
-        initialize()
+
+    def connect() -> None:
+        jax.distributed.initialize(
+            **cluster,
+            heartbeat_timeout_seconds=max(4, int(timeout_s * 0.75)),
+            # At these two limits JAX aborts the process, so ours must come first.
+            initialization_timeout=2 * _PEERS_SECONDS,
+            shutdown_timeout_seconds=2 * _PEERS_SECONDS,
+        )
+        jax.devices()  # the processes exchange their devices, which is another wait
+
+    # gRPC would send the job's own traffic to a proxy. It reads these only when it connects.
+    proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
+    with changed_environment(dict.fromkeys(proxies)):
+        joined = _wait_for_peers(connect, f"to join (coordinator: {coordinator})", _PEERS_SECONDS)
+    if not joined:
+        raise UnavailableError(
+            f"The job's processes did not all join within {_PEERS_SECONDS} s. Check that each "
+            f"has started, and that it can reach the coordinator ({coordinator})."
+        )
+    avoid_cache_across_gpu_processes()
+
+
+def leave(code: int, with_peers: bool) -> None:
+    """Ends a joined process.
+
+    JAX aborts every process that outlives the coordinator's. So if the processes are known to end
+    together (`with_peers`), each waits for the slowest. Otherwise a peer may be stuck for ever.
+    """
+    if not jax.distributed.is_initialized():
         return
+    sys.stdout.flush()
+    sys.stderr.flush()
+    limit_s = _PEERS_SECONDS if with_peers else _AFTER_FAILURE_SECONDS
     try:
-        count, index = int(environment["BILM_PROCESSES"]), int(environment["BILM_PROCESS"])
-        devices = [int(i) for i in environment.get("BILM_LOCAL_DEVICES", "").split(",") if i]
-    except (KeyError, ValueError) as error:
-        raise BilmError(
-            f"BILM_COORDINATOR is set, so BILM_PROCESSES and BILM_PROCESS must be numbers: {error}"
-        ) from None
-    loopback = _is_loopback(coordinator.rpartition(":")[0])
-    if loopback:
-        _keep_gloo_on_loopback()
-    initialize(
-        coordinator,
-        count,
-        index,
-        local_device_ids=devices or None,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if loopback else None,
-    )
-
-
-def leave(code: int) -> None:
-    """Ends a joined process. JAX's own shutdown waits for every peer, even one that is stuck."""
-    if jax.distributed.is_initialized():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        threading.Timer(_LEAVE_SECONDS, os._exit, [code]).start()
-        try:
-            jax.distributed.shutdown()
-        finally:
-            os._exit(code)
+        _wait_for_peers(jax.distributed.shutdown, "to finish", limit_s)
+    finally:
+        os._exit(code)
 
 
 def is_leader() -> bool:
@@ -99,6 +110,52 @@ def together(action: Callable[[], T], kind: type[BilmError] = BilmError) -> T:
         if problem is not None:
             raise kind(problem)
     return result
+
+
+def _cluster_from_environment(coordinator: str) -> dict[str, Any]:
+    """Returns the arguments of `jax.distributed.initialize` that say who this process is."""
+    try:
+        count = int(os.environ["BILM_PROCESSES"])
+        index = int(os.environ["BILM_PROCESS"])
+        devices = [int(i) for i in os.environ.get("BILM_LOCAL_DEVICES", "").split(",") if i]
+    except (KeyError, ValueError) as error:
+        raise BilmError(
+            f"BILM_COORDINATOR is set, so BILM_PROCESSES and BILM_PROCESS must be numbers: {error}"
+        ) from None
+    loopback = _is_loopback(coordinator.rpartition(":")[0])
+    if loopback:
+        _keep_gloo_on_loopback()
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": count,
+        "process_id": index,
+        "local_device_ids": devices or None,
+        "cluster_detection_method": "deactivate",
+        "coordinator_bind_address": coordinator if loopback else None,
+    }
+
+
+def _wait_for_peers(action: Callable[[], None], purpose: str, limit_s: int) -> bool:
+    """Returns whether `action` ended in time. It gets a thread of its own, because Python handles
+    no signal while its main thread is inside JAX's client."""
+    outcome = futures.Future[None]()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:  # the waiting thread raises it
+            outcome.set_exception(error)
+
+    threading.Thread(target=act, name="peers", daemon=True).start()
+    for tick in range(limit_s * _TICKS_PER_SECOND):
+        if futures.wait([outcome], 1 / _TICKS_PER_SECOND).done:
+            outcome.result()
+            return True
+        raise_caught_signal()
+        waited_s = tick / _TICKS_PER_SECOND
+        if waited_s % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS:
+            log.info(f"Waiting for the other processes {purpose}: {waited_s:.0f} s so far")
+    return False
 
 
 def _is_loopback(host: str) -> bool:

@@ -30,14 +30,34 @@ class Signals:
         os._exit(Exit.INTERRUPTED)
 
 
+class Terminated(SystemExit):
+    """SIGTERM's counterpart of `KeyboardInterrupt`."""
+
+    def __init__(self) -> None:
+        super().__init__(Exit.PREEMPTED)
+
+
+_catching: list[Signals] = []
+
+
+def raise_caught_signal() -> None:
+    """For a wait outside the loop, where there is nothing to save."""
+    if any(signals.interrupted for signals in _catching):
+        raise KeyboardInterrupt
+    if any(signals.preempted for signals in _catching):
+        raise Terminated
+
+
 @contextlib.contextmanager
 def catch_signals(kind: type[Signals] = Signals) -> Iterator[Signals]:
     signals = kind()
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
     before = {number: signal.signal(number, signals.receive) for number in numbers}
+    _catching.append(signals)
     try:
         yield signals
     finally:
+        _catching.pop()
         for number, handler in before.items():
             signal.signal(number, handler)
