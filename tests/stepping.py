@@ -9,6 +9,7 @@ from bilm_jax.parallel.table import TableLayout
 from bilm_jax.training.step.batches import assemble
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
+from bilm_jax.training.step.update import Hyperparameters
 
 
 class Stepper:
@@ -28,9 +29,10 @@ class Stepper:
     def batch(self, step, spellings, inputs, targets, draw):
         """All of the step's arguments but the state."""
         batch = assemble(self.shape, step, np.arange(inputs.shape[2]), inputs, targets, draw)
-        spellings = jax.tree.map(lambda x: replicate(self.mesh, x), spellings)
+        shared = spellings, Hyperparameters.of(self.shape.config)
+        shared = jax.tree.map(lambda x: replicate(self.mesh, x), shared)
         flags = np.zeros((self.shape.devices, 4), np.int32)
-        return from_local(self.mesh, batch), spellings, from_local(self.mesh, flags)
+        return from_local(self.mesh, batch), *shared, from_local(self.mesh, flags)
 
     def take(self, batch):
         self.state, result = self.step(self.state, *batch)

@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.ops.compute import compute_for
-from bilm_jax.parallel.mesh import from_local, make_mesh
+from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runtime import devices
 from bilm_jax.training.policy import Flags
@@ -26,6 +27,7 @@ from bilm_jax.training.settings import settle
 from bilm_jax.training.step.batches import Batches
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
+from bilm_jax.training.step.update import Hyperparameters
 
 TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02, "update": 0.05}
 _TIMED, _TRACED = 20, 5
@@ -39,7 +41,8 @@ config = settle(config, (data := Mixture.of(corpus, config)).course.total_steps)
 layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
 source = Batches(data, config, mesh)
 flags, default = from_local(mesh, np.array([Flags()], np.int32)), compute_for(device, "bfloat16")
-batches = [(source.at(step), source.spellings, flags) for step in range(_TIMED)]
+hyper = jax.tree.map(partial(replicate, mesh), Hyperparameters.of(config))
+batches = [(source.at(step), source.spellings, hyper, flags) for step in range(_TIMED)]
 FORMS = {
     "float32": compute_for(device, "float32"),
     "bfloat16": default,
@@ -53,8 +56,8 @@ def compiled(form: str) -> tuple[Any, float]:
 
 
 def first_step(step: Any) -> dict[str, Any]:
-    state, result = step(layout.fresh(), *batches[0])
-    before = layout.fresh()
+    state, result = step(layout.fresh(config.seed), *batches[0])
+    before = layout.fresh(config.seed)
     update = optax.tree.sub((state.model, state.softmax), (before.model, before.softmax))
     return {"loss": result.losses, "gradient_norm": result.grad_norm, "update": update}
 
@@ -65,7 +68,7 @@ def timed(step: Any) -> dict[str, Any]:
             state, _ = step(state, *batch)
         return jax.block_until_ready(state)
 
-    state, began = take(layout.fresh(), 3), time.perf_counter()
+    state, began = take(layout.fresh(config.seed), 3), time.perf_counter()
     state, seconds = take(state, _TIMED), (time.perf_counter() - began) / _TIMED
     with tempfile.TemporaryDirectory() as trace:
         with jax.profiler.trace(trace):

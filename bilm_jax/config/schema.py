@@ -16,7 +16,7 @@ Duration = Annotated[float, Field(gt=0, le=1e9)]
 MAX_PARAMETERS, MAX_TOKENS_PER_STEP = 10**10, 10**7
 
 # `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`.
-OptimizerName = Literal["adagrad", "adam", "muon"]
+OptimizerName = Literal["adagrad", "adam", "adamw", "muon"]
 LSTMImplementation = Literal["plain", "scan", "unrolled"]
 
 
@@ -104,9 +104,9 @@ class SoftmaxConfig(Section):
 
 class OptimizerConfig(Section):
     name: OptimizerName = "adagrad"
-    """`adagrad`, `adam`, or `muon`, which leaves biases and character embeddings to Adam. With the
-    last two, the softmax has one accumulator for each word, which learns as well as one for each
-    weight. Each needs its own learning rates, so start from a preset that has it."""
+    """`adagrad`, `adam`, `adamw`, or `muon`, which leaves biases and character embeddings to Adam.
+    Except with `adagrad`, the softmax has one accumulator for each word. Each needs its own
+    learning rates, so start from a preset that has it."""
     learning_rate: Positive = 0.2
     """The peak learning rate of the dense weights."""
     table_learning_rate: Positive | None = None
@@ -120,7 +120,7 @@ class OptimizerConfig(Section):
     momentum: BelowOne = 0.9
     """Muon's Nesterov momentum."""
     weight_decay: Fraction = 0.0
-    """With `muon`, each step shrinks the matrices by this times the learning rate."""
+    """With `adamw` and `muon`, each step shrinks the matrices by this times the learning rate."""
     table_memory: Fraction = 0.92
     """Except with `adagrad`, the fraction of its accumulator that a word keeps at each use.
     Forgetting a little learned faster than never forgetting."""
@@ -139,6 +139,10 @@ class OptimizerConfig(Section):
     """The length of the decay. `null` means up to the end that the run has when it is made."""
     decay_hold: BelowOne = 0.0
     """The fraction of `decay_steps` that passes before the rates begin to fall."""
+
+    @property
+    def softmax_learning_rate(self) -> float:
+        return self.table_learning_rate or self.learning_rate
 
 
 class TrainConfig(Section):
@@ -249,6 +253,8 @@ class ClusterConfig(Section):
     lstm: Literal["auto", LSTMImplementation] = "auto"
     """The LSTM kernel in training: `plain`, `scan` or `unrolled`. They agree up to rounding. `auto`
     is `unrolled` for bfloat16 on GPUs, and otherwise `scan`."""
+    emulate: Literal["gpu", "tpu"] | None = None
+    """On CPU devices, train with the kernels and the rounding of a `gpu` or a `tpu`."""
 
 
 class Config(Section):

@@ -58,8 +58,10 @@ class RowReader:
         return inputs, targets
 
     def sample(self, rows: int, count: int) -> list[Ids]:
-        """Returns `count` typical inputs of `rows` batch rows. Every host draws the same ones."""
-        text, random = self._sentences, generator(self._seed, Purpose.SAMPLE)
+        """Returns `count` typical inputs of `rows` batch rows. They decide the step's shapes, so
+        every host draws the same ones, whatever the run's seed."""
+        text = self._sentences
+        random = generator(0, Purpose.SAMPLE)
         size, samples = 2 * rows * self._unroll, []
         for _ in range(count):
             # Three times the sentences needed, since a row takes only a part of the last.

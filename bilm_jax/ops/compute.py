@@ -9,16 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from bilm_jax.config.schema import LSTMImplementation
+from bilm_jax.config.schema import Config, LSTMImplementation
+from bilm_jax.errors import BilmError
 
 
 @dataclass(frozen=True)
 class Compute:
-    """Matmuls take their operands in `dtype` and accumulate in float32."""
+    """Every choice of kernel and of rounding. No kernel asks JAX for the platform, so CPU devices
+    that are given an accelerator's `Compute` do that accelerator's arithmetic."""
 
     dtype: str = "float32"
+    """Matmuls take their operands in this, and accumulate in float32."""
     accelerator: bool = False
+    """Kernels take the form that suits a GPU or a TPU."""
     lstm: LSTMImplementation = "scan"
+    emulated: bool = False
+    """The devices are CPUs that stand in for an accelerator."""
 
     def cast(self, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -45,16 +51,33 @@ class Compute:
 
 
 def compute_for(
-    device: jax.Device, precision: str, lstm: Literal["auto", LSTMImplementation] = "auto"
+    device: jax.Device,
+    precision: str,
+    lstm: Literal["auto", LSTMImplementation] = "auto",
+    emulate: str | None = None,
 ) -> Compute:
-    """Resolves `auto` in the settings `train.precision` and `cluster.lstm`."""
+    """Resolves the settings `train.precision`, `cluster.lstm` and `cluster.emulate`."""
+    platform = emulate or device.platform
+    if device.platform not in ("cpu", platform):
+        raise BilmError(
+            f"cluster.emulate={emulate} needs CPU devices, but JAX has a "
+            f"{device.platform.upper()}. Pass --set cluster.emulate=null, or set JAX_PLATFORMS=cpu."
+        )
     if precision == "auto":
-        capability = str(getattr(device, "compute_capability", "8"))
-        old_gpu = capability[0].isdigit() and float(capability) < 8
-        precision = "float32" if device.platform == "cpu" or old_gpu else "bfloat16"
+        precision = "float32" if platform == "cpu" or _is_before_ampere(device) else "bfloat16"
     if lstm == "auto":
-        lstm = "unrolled" if device.platform == "gpu" and precision == "bfloat16" else "scan"
-    return Compute(precision, device.platform != "cpu", lstm)
+        lstm = "unrolled" if platform == "gpu" and precision == "bfloat16" else "scan"
+    return Compute(precision, platform != "cpu", lstm, emulated=platform != device.platform)
+
+
+def training_compute(device: jax.Device, config: Config) -> Compute:
+    cluster = config.cluster
+    return compute_for(device, config.train.precision, cluster.lstm, cluster.emulate)
+
+
+def _is_before_ampere(device: jax.Device) -> bool:
+    capability = str(getattr(device, "compute_capability", "8"))
+    return capability[0].isdigit() and float(capability) < 8
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,7 +1,7 @@
 """Muon's Newton-Schulz iteration, which brings a matrix's singular values near 1."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,19 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from bilm_jax.ops.compute import Compute
+
 Matrices = Float[Array, "matrices m n"]
 
 _STEPS, (_A, _B, _C) = 5, (3.4445, -4.7750, 2.0315)  # Jordan et al. (2024)
 _TINY = 1e-24
 
 
-def orthogonalize(stacks: list[Matrices]) -> list[Matrices]:
-    return lax.platform_dependent(
-        stacks,
-        cpu=partial(_spread, on_gram_matrices, "float32"),
-        default=partial(_spread, plain, "bfloat16"),
-    )
+def orthogonalize(compute: Compute, stacks: list[Matrices]) -> list[Matrices]:
+    """An accelerator iterates in bfloat16, whatever the precision of its other matmuls."""
+    if compute.accelerator:
+        return _spread(plain, "bfloat16", stacks)
+    return _spread(on_gram_matrices, "float32", stacks)
 
 
 def plain(x: Matrices) -> Matrices:

@@ -6,13 +6,18 @@ import optax
 from jaxtyping import PyTree
 
 from bilm_jax.config.schema import OptimizerConfig
+from bilm_jax.optim.custom import with_custom
 from bilm_jax.optim.optimizer import Optimizer
 
 _CNN = ("encoder.characters", "encoder.filter")
 
 
-def build_optimizer(config: OptimizerConfig) -> Optimizer:
+def build_optimizer(
+    config: OptimizerConfig, custom: optax.GradientTransformation | None = None
+) -> Optimizer:
     optimizer: Optimizer = import_module(f"{__name__}.{config.name}").build(config)
+    if custom:
+        return with_custom(optimizer, custom)
     if config.character_boost == 1:
         return optimizer
     return optimizer._replace(dense=_boosted(optimizer.dense, config.character_boost))

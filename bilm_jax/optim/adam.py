@@ -15,9 +15,9 @@ def build(config: OptimizerConfig) -> Optimizer:
         return {name: optax.tree.zeros_like(params) for name in ("means", "variances")}
 
     def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Array
+        updates: PyTree, state: PyTree, params: PyTree = None, *, count: Array, **_: object
     ) -> tuple[PyTree, PyTree]:
-        before = optax.ScaleByAdamState(extra_args["count"], state["means"], state["variances"])
+        before = optax.ScaleByAdamState(count, state["means"], state["variances"])
         directions, after = adam.update(updates, before)
         return directions, {"means": after.mu, "variances": after.nu}
 

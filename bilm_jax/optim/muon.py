@@ -7,41 +7,47 @@ import optax
 from jaxtyping import Array, PyTree
 
 from bilm_jax.config.schema import OptimizerConfig
+from bilm_jax.ops.compute import Compute
 from bilm_jax.ops.orthogonalize import exchanged_bytes, orthogonalize, plain_flops
 from bilm_jax.optim import adam
-from bilm_jax.optim.optimizer import Optimizer, Shapes
+from bilm_jax.optim.optimizer import Optimizer, Shapes, is_matrix
 
 Named = dict[str, Array]
 Shape = tuple[int, ...]
 
-_MATRICES = ("kernel", ".projection")
 _ADAM_RMS = 0.2  # the usual size of Adam's updates, which lets one learning rate serve both
 
 
 def build(config: OptimizerConfig) -> Optimizer:
-    others, nesterov = adam.build(config), optax.trace(config.momentum, nesterov=True)
+    others = adam.build(config)
+    nesterov = optax.trace(config.momentum, nesterov=True)
 
     def init(params: PyTree) -> PyTree:
         matrices, rest = _split(params)
         return {"momenta": nesterov.init(matrices).trace} | dict(others.dense.init(rest))
 
     def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Array
+        updates: PyTree,
+        state: PyTree,
+        params: PyTree,
+        *,
+        weight_decay: Array,
+        compute: Compute,
+        **keywords: object,
     ) -> tuple[PyTree, PyTree]:
         matrices, rest = _split(updates)
         matrices, after = nesterov.update(matrices, optax.TraceState(state["momenta"]))
-        rest, state = others.dense.update(rest, state, **extra_args)
-        decayed = optax.tree.add_scale(
-            _orthogonalized(matrices), config.weight_decay, _split(params)[0]
-        )
-        return decayed | rest, {"momenta": after.trace} | state
+        matrices = _orthogonalized(compute, matrices)
+        matrices = optax.tree.add_scale(matrices, weight_decay, _split(params)[0])
+        rest, state = others.dense.update(rest, state, **keywords)
+        return matrices | rest, {"momenta": after.trace} | state
 
     dense = optax.GradientTransformationExtraArgs(init, update)
     return Optimizer(dense, others.table, _flops, _traffic)
 
 
 def _split(weights: Named) -> tuple[Named, Named]:
-    matrices = {name: x for name, x in weights.items() if name.endswith(_MATRICES)}
+    matrices = {name: x for name, x in weights.items() if is_matrix(name)}
     return matrices, {name: x for name, x in weights.items() if name not in matrices}
 
 
@@ -50,16 +56,16 @@ def _stacks(shapes: Shapes) -> dict[Shape, list[str]]:
     direction, and a filter is one over its whole window."""
     stacks = defaultdict(list)
     for name, shape in shapes.items():
-        if name.endswith(_MATRICES):
+        if is_matrix(name):
             one = 1, math.prod(shape[:-1]), shape[-1]
             stacks[shape if name.startswith("lstm") else one].append(name)
     return stacks
 
 
-def _orthogonalized(weights: Named) -> Named:
+def _orthogonalized(compute: Compute, weights: Named) -> Named:
     results = {}
     for shape, names in _stacks({name: x.shape for name, x in weights.items()}).items():
-        stacks = orthogonalize([weights[name].reshape(shape) for name in names])
+        stacks = orthogonalize(compute, [weights[name].reshape(shape) for name in names])
         for name, x in zip(names, stacks, strict=True):
             results[name] = _ADAM_RMS * max(shape[1:]) ** 0.5 * x.reshape(weights[name].shape)
     return results

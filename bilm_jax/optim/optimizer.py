@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import optax
 from jaxtyping import Array
 
-Weights = TypeVar("Weights")
+Tree = TypeVar("Tree")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -18,7 +18,8 @@ class Optimizer(NamedTuple):
 
     dense: optax.GradientTransformation
     """For all weights but the softmax. It sees a dict of whole arrays by their stored names,
-    however they are sharded. `update` may take `count`, the number of earlier steps."""
+    however they are sharded. `update` may take the keywords `count`, which is the number of earlier
+    updates, `weight_decay` and `compute`."""
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""
@@ -26,16 +27,23 @@ class Optimizer(NamedTuple):
     """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
     traffic: Callable[[Shapes, int], list[int]] = lambda shapes, devices: []
     """The bytes of a device's operand in each all-to-all that `dense` needs."""
+    has_own_rate: bool = False
+    """The directions of `dense` include a learning rate."""
+
+
+def is_matrix(name: str) -> bool:
+    """Whether the dense weight of this stored name multiplies activations. Only those decay."""
+    return name.endswith(("kernel", ".projection"))
 
 
 def descend(
     transformation: optax.GradientTransformation,
-    gradients: Weights,
-    weights: Weights,
+    gradients: Tree,
+    weights: Tree,
     state: optax.OptState,
     rate: Array | float,
-    count: Array,
-) -> tuple[Weights, optax.OptState]:
+    **keywords: object,
+) -> tuple[Tree, optax.OptState]:
     update = optax.with_extra_args_support(transformation).update
-    directions, state = update(gradients, state, weights, count=count)
+    directions, state = update(gradients, state, weights, **keywords)
     return optax.apply_updates(weights, optax.tree.scale(-rate, directions)), state

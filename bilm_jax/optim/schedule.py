@@ -1,22 +1,41 @@
-"""The learning-rate schedule."""
+"""The learning-rate schedule: a linear warm-up, times a decay."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float
 
 from bilm_jax.config.schema import OptimizerConfig
 
 
-def rate_factor(config: OptimizerConfig, step: Array) -> Array | float:
-    """Both learning rates are multiplied by this: a linear warm-up, times a decay."""
-    factor: Array | float = 1.0
-    if config.warmup_steps:
-        factor *= jnp.asarray(optax.linear_schedule(0.0, 1.0, config.warmup_steps)(step + 1))
-    if config.decay_to < 1:
-        assert config.decay_steps, "a run fixes the decay's length when it is made"
-        held = int(config.decay_hold * config.decay_steps)
-        decay = optax.linear_schedule(1.0, config.decay_to, config.decay_steps - held)
-        if config.decay_shape == "cosine":
-            decay = optax.cosine_decay_schedule(1.0, config.decay_steps - held, config.decay_to)
-        factor *= jnp.asarray(decay(jnp.maximum(step - config.decay_start - held, 0)))
-    return factor
+class Schedule(NamedTuple):
+    """Its numbers are arguments of the compiled step. Optax's schedules would compile them in."""
+
+    peak: ArrayLike
+    warmup_start: ArrayLike
+    warmup_steps: ArrayLike
+    decay_start: ArrayLike
+    decay_steps: ArrayLike
+    decay_to: ArrayLike
+    cosine: ArrayLike
+
+    @classmethod
+    def of(cls, config: OptimizerConfig, peak: float, warmup_start: int = 0) -> "Schedule":
+        assert config.decay_steps or config.decay_to == 1, "a run fixes its decay when it is made"
+        decay_steps = config.decay_steps or 1
+        held = int(config.decay_hold * decay_steps)
+        return cls(
+            peak=peak,
+            warmup_start=warmup_start,
+            warmup_steps=max(config.warmup_steps, 1),
+            decay_start=min(config.decay_start + held, 2**31 - 1),
+            decay_steps=decay_steps - held,
+            decay_to=config.decay_to,
+            cosine=config.decay_shape == "cosine",
+        )
+
+    def rate(self, step: Array) -> Float[Array, ""]:
+        warmed = jnp.clip((step + 1 - self.warmup_start) / self.warmup_steps, 0, 1)
+        progress = jnp.clip((step - self.decay_start) / self.decay_steps, 0, 1)
+        remaining = jnp.where(self.cosine, (1 + jnp.cos(jnp.pi * progress)) / 2, 1 - progress)
+        return self.peak * warmed * (self.decay_to + (1 - self.decay_to) * remaining)

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, PyTree
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.weights import fresh, named_arrays
+from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import AXIS, REPLICATED
 
 _LEAST_SHARDED_FRACTION = 0.01  # of all dense weights; a smaller array is not worth a collective
@@ -53,14 +54,14 @@ class DenseLayout:
 
         return self._map(gather, shards)
 
-    def reduce_scatter(self, gradients: BiLM, dtype: str) -> BiLM:
+    def reduce_scatter(self, gradients: BiLM, compute: Compute) -> BiLM:
         """Inside `shard_map`, returns this device's shards of the gradients' sum."""
+        add = _add_in_a_ring if compute.emulated else _add
 
         def reduce(name: str, x: Array, axis: int | None) -> Array:
             if axis is None:
-                return lax.psum(x.astype(wire_dtype(name, dtype)), AXIS).astype(x.dtype)
-            scatter = partial(lax.psum_scatter, scatter_dimension=axis, tiled=True)
-            return _send(name, x, dtype, scatter).astype(x.dtype)
+                return add(None, x.astype(wire_dtype(name, compute.dtype)), AXIS).astype(x.dtype)
+            return _send(name, x, compute.dtype, partial(add, axis)).astype(x.dtype)
 
         return gradients if self.mesh.size == 1 else self._map(reduce, gradients)
 
@@ -107,6 +108,24 @@ def _send(name: str, x: Array, dtype: str, collective: Callable[[Array, str], Ar
     narrow = x.astype(wire_dtype(name, dtype))
     with set_xla_metadata(combiner_key=layer_of(name)):  # XLA merges only those of one key
         return collective(narrow, AXIS)
+
+
+def _add(axis: int | None, x: Array, devices: str) -> Array:
+    """Sums over the devices. Each keeps its own slice of `axis`, or with no axis, the whole."""
+    if axis is None:
+        return lax.psum(x, devices)
+    return lax.psum_scatter(x, devices, scatter_dimension=axis, tiled=True)
+
+
+def _add_in_a_ring(axis: int | None, x: Array, devices: str) -> Array:
+    """`_add` as a ring of accelerators does it, with a rounding at each hop. XLA's collectives for
+    CPUs would sum in float32."""
+    if axis is None:
+        parts = list(lax.all_gather(x, devices))
+    else:
+        slices = lax.all_to_all(x, devices, axis, axis, tiled=True)
+        parts = jnp.split(slices, lax.axis_size(devices), axis)
+    return sum(parts[1:], start=parts[0])
 
 
 def _same(tree: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from bilm_jax.config.schema import Config
 from bilm_jax.corpus.negatives import draw_negatives
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
@@ -18,6 +19,7 @@ from bilm_jax.training.step.batches import assemble
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
+from bilm_jax.training.step.update import Hyperparameters
 
 
 def compile_step(
@@ -35,8 +37,12 @@ def compile_step(
 
     batch, flags = jax.tree.map(partial(abstract, SHARDED, mesh.size), own)
     words = jax.tree.map(partial(abstract, REPLICATED, 1), spellings)
-    lowered = make_step(shape, layout, compute).lower(layout.abstract, batch, words, flags)
-    return lowered.compile(compile_options(devices, config.cluster.deterministic))
+    hyper = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((), x.dtype, sharding=NamedSharding(mesh, REPLICATED)),
+        Hyperparameters.of(Config()),
+    )
+    lowered = make_step(shape, layout, compute).lower(layout.abstract, batch, words, hyper, flags)
+    return lowered.compile(compile_options(devices, config.cluster))
 
 
 def memory_needed(compiled: jax.stages.Compiled) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from bilm_jax.config.schema import ClusterConfig
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.io.cache import cache_folder
 from bilm_jax.runtime.environment import changed_environment
@@ -56,10 +57,17 @@ def xla_flags(precision: str, deterministic: bool = False) -> Iterator[None]:
         yield
 
 
-def compile_options(devices: "Sequence[jax.Device]", deterministic: bool) -> dict[str, str | bool]:
+def compile_options(
+    devices: "Sequence[jax.Device]", cluster: ClusterConfig
+) -> dict[str, str | bool]:
     """Returns XLA's options for the train step."""
-    # XLA_FLAGS asks for determinism too, but comes too late in a process that has used JAX before.
-    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    options: dict[str, Any] = {}
+    if cluster.deterministic:
+        # XLA_FLAGS asks for this too, but comes too late in a process that has used JAX before.
+        options["xla_gpu_deterministic_ops"] = True
+    if cluster.emulate and devices[0].platform == "cpu":
+        # CPUs do bfloat16 arithmetic in float32, and XLA would drop the roundings in between.
+        options["xla_allow_excess_precision"] = False
     if devices[0].platform == "gpu" and len(devices) > 1:
         own = os.environ.get("XLA_FLAGS", "")
         options |= {name: value for name, value in _OVERLAP.items() if name not in own}

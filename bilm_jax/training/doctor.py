@@ -116,7 +116,7 @@ def _time_all_reduce(mesh: Mesh, size: int) -> float:
 def _time_checkpoint(
     scratch: Run, layout: StateLayout, watchdog: Watchdog
 ) -> tuple[int, float, float, float]:
-    saver, state = Saver(scratch, layout, watchdog), jax.block_until_ready(layout.fresh())
+    saver, state = Saver(scratch, layout, watchdog), jax.block_until_ready(layout.fresh(0))
     size = sum(shape.size * shape.dtype.itemsize for shape in layout.stored_shapes().values())
     pause_s = _seconds(partial(saver.save, state, 0, {}, set))
     save_s = pause_s + _seconds(saver.wait)

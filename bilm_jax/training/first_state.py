@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bilm_jax.config.schema import Config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, has_adagrad_state
 from bilm_jax.parallel.mesh import place
@@ -18,9 +19,11 @@ from bilm_jax.training.step.state import StateLayout, TrainState, is_table
 log = logging.getLogger(__name__)
 
 
-def first_state(layout: StateLayout, data: Mixture, model: StoredModel | None) -> TrainState:
+def first_state(
+    config: Config, layout: StateLayout, data: Mixture, model: StoredModel | None
+) -> TrainState:
     """Whatever `model` lacks (a softmax, accumulators) starts as in a fresh run."""
-    config, weights, accumulators = layout.config, {}, {}
+    weights, accumulators = {}, {}
     if config.softmax.initial_bias == "unigram" and not (model and model.read_softmax):
         weights["softmax.bias"] = np.log(data.frequencies).astype(np.float32)
     if model:
@@ -36,7 +39,7 @@ def first_state(layout: StateLayout, data: Mixture, model: StoredModel | None) -
     given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
     start, rows = model.start if model else {}, config.train.global_batch
     given |= {f"state.{name}": np.repeat(x, rows, axis=1) for name, x in start.items()}
-    arrays = {name: x for name, x in layout.fresh().named().items() if name not in given}
+    arrays = {name: x for name, x in layout.fresh(config.seed).named().items() if name not in given}
     abstract = layout.abstract.named()
     for name, x in given.items():
         arrays[name] = (

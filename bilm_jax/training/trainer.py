@@ -14,9 +14,9 @@ from bilm_jax.errors import UnavailableError
 from bilm_jax.formats.stored_model import count_parameters
 from bilm_jax.inference.reader import WindowReader
 from bilm_jax.inference.scoring import Scorer, perplexities
-from bilm_jax.ops.compute import compute_for
+from bilm_jax.ops.compute import training_compute
 from bilm_jax.parallel.full_softmax import FullSoftmax
-from bilm_jax.parallel.mesh import from_local
+from bilm_jax.parallel.mesh import from_local, replicate
 from bilm_jax.runs import run as runs
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.processes import gather
@@ -33,6 +33,7 @@ from bilm_jax.training.saving import Saver
 from bilm_jax.training.step.batches import Batches
 from bilm_jax.training.step.state import TrainState
 from bilm_jax.training.step.step import StepResult, make_step
+from bilm_jax.training.step.update import Hyperparameters
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,9 @@ class Trainer:
 
     def __init__(self, job: Job) -> None:
         self._job, self._watchdog, config = job, job.watchdog, job.record.config
-        self.compute = compute_for(
-            jax.local_devices()[0], config.train.precision, config.cluster.lstm
+        self.compute = training_compute(jax.local_devices()[0], config)
+        self._hyper = jax.tree.map(
+            partial(replicate, job.layout.table.mesh), Hyperparameters.of(config)
         )
         self.alone = jax.process_count() == 1
         # A lone CPU process is its own device, so it gains nothing from running ahead.
@@ -90,7 +92,7 @@ class Trainer:
         self._saver = Saver(job.run, job.layout, job.watchdog)
         self._state, self.began_at = self._begin()
         job.start = None
-        self.batches = Batches(job.data, job.layout.config, job.layout.table.mesh)
+        self.batches = Batches(job.data, config, job.layout.table.mesh)
         self._upcoming = self.batches.starting_at(self.began_at.step)
         self._placed = cache(partial(_place, job.layout.table.mesh))
 
@@ -100,10 +102,8 @@ class Trainer:
     def compile(self) -> None:
         log.info("Compiling the step")
         layout, batch = self._job.layout, self.batches.at(self.began_at.step)
-        inputs = batch, self.batches.spellings, self._placed(Flags())
-        options = devices.compile_options(
-            jax.devices(), self._job.record.config.cluster.deterministic
-        )
+        inputs = batch, self.batches.spellings, self._hyper, self._placed(Flags())
+        options = devices.compile_options(jax.devices(), self._job.record.config.cluster)
         with self._watchdog.expect("compiling the step"):
             step = make_step(self.batches.shape, layout, self.compute)
             # Lowering from the layout gives a fresh state and a restored one the same cache key.
@@ -115,7 +115,7 @@ class Trainer:
         with self._watchdog.expect("reading a batch"):
             batch = next(self._upcoming)
         with self._watchdog.expect("starting a step"):
-            inputs = batch, self.batches.spellings, self._placed(flags)
+            inputs = batch, self.batches.spellings, self._hyper, self._placed(flags)
             self._state, result = self._step(self._state, *inputs)
         return partial(self._finish_step, result)
 
@@ -167,7 +167,7 @@ class Trainer:
             log.info(f"Resuming from step {restored[1]['step']}")
             return restored[0], Position.stored_in(restored[1])
         if not (parent := job.record.parent):
-            return first_state(job.layout, job.data, job.start), Position()
+            return first_state(job.record.config, job.layout, job.data, job.start), Position()
         log.info(f"Branching from step {parent.step} of {parent.run}")
         state, metadata = branch_state(job.layout, runs.Run(parent.run), parent.step)
         # With a checkpoint of its own, the branch no longer depends on its parent.

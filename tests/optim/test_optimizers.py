@@ -1,6 +1,7 @@
 """The optimisers' arithmetic, and that a new one needs only its file and its name."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -11,11 +12,16 @@ import pytest
 from optax.contrib import MuonDimensionNumbers
 
 from bilm_jax.config.schema import OptimizerConfig
+from bilm_jax.ops.compute import Compute
 from bilm_jax.ops.orthogonalize import on_gram_matrices, plain
 from bilm_jax.optim import adagrad, build_optimizer
 from bilm_jax.optim.optimizer import Optimizer, descend
-from bilm_jax.optim.schedule import rate_factor
+from bilm_jax.optim.schedule import Schedule
 from tests import tiny
+
+
+def rate_factor(config, step):
+    return Schedule.of(config, peak=1.0).rate(step)
 
 
 def test_the_rate_rises_falls_and_then_stays():
@@ -62,9 +68,10 @@ def test_muon_takes_the_matrices_and_leaves_the_rest_to_adam():
     }
     rng = np.random.default_rng(0)
     gradients = {name: jnp.asarray(rng.normal(0, 50, shape)) for name, shape in shapes.items()}
-    config = OptimizerConfig(name="muon", character_boost=3, weight_decay=0.5)
+    config = OptimizerConfig(name="muon", character_boost=3)
     dense, weights = build_optimizer(config).dense, optax.tree.ones_like(gradients)
-    steps, _ = jax.jit(dense.update)(gradients, dense.init(weights), weights, count=jnp.int32(0))
+    update = jax.jit(partial(dense.update, compute=Compute()))
+    steps, _ = update(gradients, dense.init(weights), weights, count=0, weight_decay=0.5)
     np.testing.assert_allclose(steps["lstm0.bias"], np.sign(gradients["lstm0.bias"]), atol=1e-4)
     for matrices in (steps["lstm0.projection"], steps["encoder.filter0.kernel"].reshape(8, 32) / 3):
         values = np.linalg.svdvals(np.asarray(matrices - 0.5)) / (0.2 * 32**0.5)
@@ -76,17 +83,32 @@ def test_dense_weights_follow_optax_adam():
     adam, ours = optax.adam(0.1, 0.8, 0.9), jnp.ones(5)
     theirs, their_state, our_state = ours, adam.init(ours), dense.init(ours)
     for count, gradient in enumerate(np.random.default_rng(0).standard_normal((4, 5), np.float32)):
-        ours, our_state = descend(dense, gradient, ours, our_state, 0.1, jnp.int32(count))
+        ours, our_state = descend(dense, gradient, ours, our_state, 0.1, count=jnp.int32(count))
         change, their_state = adam.update(gradient, their_state)
         theirs += change
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_adamw_follows_optax_and_decays_only_the_matrices():
+    dense = build_optimizer(OptimizerConfig(name="adamw", betas=(0.8, 0.9))).dense
+    ours = theirs = {"lstm0.projection": jnp.ones((2, 3)), "lstm0.bias": jnp.ones(3)}
+    decays = {"lstm0.projection": True, "lstm0.bias": False}
+    adamw = optax.adamw(0.1, 0.8, 0.9, weight_decay=0.3, mask=decays)
+    our_state, their_state = dense.init(ours), adamw.init(theirs)
+    for count in range(3):
+        gradients = optax.tree.random_like(jax.random.key(count), ours)
+        keywords = {"count": jnp.int32(count), "weight_decay": jnp.float32(0.3)}
+        ours, our_state = descend(dense, gradients, ours, our_state, 0.1, **keywords)
+        change, their_state = adamw.update(gradients, their_state, theirs)
+        theirs = optax.apply_updates(theirs, change)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), ours, theirs)
 
 
 def test_a_row_has_one_accumulator_that_forgets():
     config = OptimizerConfig(name="adam", initial_accumulator=22, table_memory=0.5)
     table, rows = build_optimizer(config).table, {"table": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
     gradients = {"table": jnp.array([[1.0, 3], [0, 0]]), "bias": jnp.array([-5.0, 0])}
-    rows, after = descend(table, gradients, rows, table.init(rows), 2.0, jnp.int32(0))
+    rows, after = descend(table, gradients, rows, table.init(rows), 2.0)
     np.testing.assert_allclose(after["accumulators"]["table"], [16, 11])
     np.testing.assert_allclose(rows["table"], [[-0.5, -1.5], [0, 0]], rtol=1e-6)
     np.testing.assert_allclose(rows["bias"], [10 / 6, 0], rtol=1e-6)

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax import lax
 
 from bilm_jax.config.loading import load_config
+from bilm_jax.config.schema import ClusterConfig
 from bilm_jax.model.weights import named_arrays
+from bilm_jax.ops.compute import compute_for
 from bilm_jax.optim import adagrad
 from bilm_jax.optim.optimizer import Optimizer
 from bilm_jax.parallel import mesh as meshes
 from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
 from bilm_jax.parallel.table import TableLayout
+from bilm_jax.runtime.devices import compile_options
 from bilm_jax.training.step.state import StateLayout
 from tests import tiny
 from tests.training.test_step import WORDS, simple_case
@@ -42,46 +44,35 @@ def test_a_device_keeps_its_share_of_the_weights_and_of_the_optimiser_state():
 
 
 def test_a_run_starts_from_the_same_bits_on_any_mesh():
-    one, four = (jax.device_get(x.to_stored(x.fresh())) for x in map(layout_of, (1, 4)))
+    one, four = (jax.device_get(x.to_stored(x.fresh(0))) for x in map(layout_of, (1, 4)))
     tiny.assert_same_bits(one, four)
 
 
-def test_bfloat16_collectives_are_within_a_few_roundings_and_leave_biases_exact(monkeypatch):
-    """On CPUs XLA widens collectives. These round as a GPU's ring does: once at each hop."""
-
-    def narrow(x, dtype):
-        x = x.astype(jnp.float32)
-        return lax.reduce_precision(x, 8, 7) if dtype == jnp.bfloat16 else x
-
-    def psum(x, axis_name, gather=lax.all_gather):
-        total = 0.0
-        for part in narrow(gather(x, axis_name), x.dtype):
-            total = narrow(total + part, x.dtype)
-        return total
-
-    def psum_scatter(x, axis_name, scatter_dimension, tiled):
-        shards = jnp.stack(jnp.split(psum(x, axis_name), 4, scatter_dimension))
-        return shards[lax.axis_index(axis_name)]
-
-    monkeypatch.setattr(lax, "psum", psum)
-    monkeypatch.setattr(lax, "psum_scatter", psum_scatter)
+def test_emulated_collectives_round_at_each_hop_and_leave_biases_exact():
+    compute = compute_for(jax.devices()[0], "auto", emulate="gpu")
+    options = compile_options(jax.devices(), ClusterConfig(emulate="gpu"))
     layout, random = layout_of(4), np.random.default_rng(0)
     parts = jax.tree.map(
         lambda x: random.standard_normal((4, *x.shape), np.float32), layout.abstract.model
     )
 
     def on_device(parts):
-        shards = layout.dense.reduce_scatter(jax.tree.map(lambda x: x[0], parts), "bfloat16")
+        shards = layout.dense.reduce_scatter(jax.tree.map(lambda x: x[0], parts), compute)
         return shards, layout.dense.all_gather(shards, "bfloat16")
 
     specs = {"in_specs": SHARDED, "out_specs": (layout.specs.model, REPLICATED)}
     run = jax.shard_map(on_device, mesh=layout.table.mesh, check_vma=False, **specs)
-    summed, gathered = map(named_arrays, jax.device_get(jax.jit(run)(parts)))
+    summed, gathered = map(
+        named_arrays, jax.device_get(jax.jit(run, compiler_options=options)(parts))
+    )
     for name, exact in named_arrays(jax.tree.map(lambda x: x.sum(axis=0), parts)).items():
         error = np.linalg.norm(summed[name] - exact) / np.linalg.norm(exact)
         assert error < 1e-6 if name.endswith(".bias") else 1e-4 < error < 2**-8, name
         np.testing.assert_array_equal(gathered[name].astype(np.float32), summed[name])
     assert gathered["lstm0.input_kernel"].dtype == jnp.bfloat16
+    first, second, third, fourth = named_arrays(parts)["lstm0.input_kernel"].astype(jnp.bfloat16)
+    ring = (first + second + third + fourth).astype(np.float32)
+    np.testing.assert_array_equal(summed["lstm0.input_kernel"], ring)
 
 
 def test_an_optimizer_that_mixes_a_matrixs_entries_sees_it_whole(monkeypatch):

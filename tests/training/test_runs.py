@@ -153,7 +153,9 @@ def test_the_accelerators_form_of_the_run_agrees_and_resumes_exactly(
 ):
     """Its kernels, its step in flight, and its copy of the state at a save, on the CPU."""
     monkeypatch.setattr(Saver, "_has_room_for_a_copy", True)
-    monkeypatch.setattr(trainer, "compute_for", lambda *_: Compute("float32", accelerator=True))
+    monkeypatch.setattr(
+        trainer, "training_compute", lambda *_: Compute("float32", accelerator=True)
+    )
     assert bilm(*tiny.train_arguments(corpus, tmp_path / "plain")).code == 0
     for key in ("loss", "heldout_perplexity"):
         assert tiny.metrics(tmp_path / "plain", key) == pytest.approx(

@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from bilm_jax.config.keys import compiled_settings
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.negatives import Draw, draw_negatives
@@ -78,9 +79,14 @@ def by_draw(x: A, draws: int) -> A:
 
 class Batches:
     def __init__(self, data: Mixture, config: Config, mesh: Mesh) -> None:
-        self._data, self._mesh, words = data, mesh, data.spellings
+        self._data = data
+        self._mesh = mesh
+        self._seed = config.seed
+        words = data.spellings
         size = len(data.main.vocabulary)
-        self.shape = BatchShape.fitting(data.sample, words, config, size, mesh.size)
+        self.shape = BatchShape.fitting(
+            data.sample, words, compiled_settings(config), size, mesh.size
+        )
         self.spellings = jax.tree.map(partial(replicate, mesh), words)
         """The bytes of every word type, which stay on every device."""
         by_device = np.arange(config.train.global_batch).reshape(mesh.size, -1)
@@ -88,10 +94,10 @@ class Batches:
 
     def on_host(self, step: int) -> Batch:
         """Reads only the rows of this process's devices."""
-        config, rows = self.shape.config, self._rows
-        negatives = config.softmax.negatives or 0
-        draw = partial(draw_negatives, self.shape.vocabulary, negatives, config.seed, step)
-        return assemble(self.shape, step, rows, *self._data.read(step, rows), draw)
+        negatives = self.shape.config.softmax.negatives or 0
+        draw = partial(draw_negatives, self.shape.vocabulary, negatives, self._seed, step)
+        inputs, targets = self._data.read(step, self._rows)
+        return assemble(self.shape, step, self._rows, inputs, targets, draw)
 
     def at(self, step: int) -> Batch:
         return from_local(self._mesh, self.on_host(step))

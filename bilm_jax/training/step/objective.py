@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from bilm_jax.corpus.negatives import log_expected_count
 from bilm_jax.model.bilm import BiLM, State, row_dropout
@@ -20,7 +20,7 @@ from bilm_jax.training.step.batches import Batch, by_draw
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import run_key
 
-Weights = tuple[BiLM, Words]
+StepWeights = tuple[BiLM, Words]
 """The dense weights, and the softmax's weights for a batch's targets and for its negatives."""
 Losses = Float[Array, " direction"]
 
@@ -29,16 +29,18 @@ def objective(
     shape: BatchShape,
     compute: Compute,
     spellings: Spellings,
-    weights: Weights,
+    seed: ArrayLike,
+    weights: StepWeights,
     lstm: State,
     batch: Batch,
     global_rows: Int[Array, " rows"],
 ) -> tuple[Float[Array, ""], tuple[Losses, State]]:
     """One microbatch's part of bilm-tf's objective, which is `unroll` times the mean loss."""
-    (model, words), train = weights, shape.config.train
+    model, words = weights
+    train = shape.config.train
 
     def row_keys(purpose: str) -> Array:
-        key = jax.random.fold_in(run_key(shape.config.seed, purpose), batch.step)
+        key = jax.random.fold_in(run_key(seed, purpose), batch.step)
         return jax.vmap(partial(jax.random.fold_in, key))(global_rows)
 
     if train.state_resets:
@@ -61,13 +63,15 @@ def gradients(
     shape: BatchShape,
     compute: Compute,
     spellings: Spellings,
-    weights: Weights,
+    seed: ArrayLike,
+    weights: StepWeights,
     lstm: State,
     batch: Batch,
-) -> tuple[Weights, Losses, State]:
+) -> tuple[StepWeights, Losses, State]:
     """Inside `shard_map`, takes this device's microbatches one at a time."""
-    gradient = jax.grad(partial(objective, shape, compute, spellings), has_aux=True)
-    (model, words), count = weights, shape.config.cluster.microbatches
+    gradient = jax.grad(partial(objective, shape, compute, spellings, seed), has_aux=True)
+    model, words = weights
+    count = shape.config.cluster.microbatches
     rows = lax.axis_index(AXIS) * shape.rows + jnp.arange(shape.rows).reshape(count, -1)
     if count == 1:
         words, batch = jax.tree.map(lambda x: x[0], (words, batch))

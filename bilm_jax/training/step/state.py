@@ -8,12 +8,14 @@ from typing import NamedTuple
 import jax
 import optax
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from bilm_jax.config.schema import Config
 from bilm_jax.model.bilm import BiLM, State, zero_state
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.optim import build_optimizer
+from bilm_jax.optim.optimizer import Optimizer
 from bilm_jax.parallel.dense import DenseLayout
 from bilm_jax.parallel.mesh import REPLICATED, SHARDED, SHARDED_BY_ROW
 from bilm_jax.parallel.table import TableLayout
@@ -38,7 +40,7 @@ class TrainState(NamedTuple):
         return {name: x for part in parts for name, x in named_arrays(part).items()}
 
 
-def run_key(seed: int, purpose: str) -> jax.Array:
+def run_key(seed: ArrayLike, purpose: str) -> jax.Array:
     # Naming the generator keeps a run the same whatever JAX's default is set to.
     key = jax.random.key(seed, impl="threefry2x32")
     return jax.random.fold_in(key, ("model", "softmax", "dropout", "resets").index(purpose))
@@ -53,13 +55,18 @@ def is_table(name: str) -> bool:
 class StateLayout:
     config: Config
     table: TableLayout
+    custom_optimizer: optax.GradientTransformation | None = None
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        return build_optimizer(self.config.optimizer, self.custom_optimizer)
 
     @cached_property
     def dense(self) -> DenseLayout:
         return DenseLayout(self.table.mesh, self.config.model)
 
-    def fresh(self) -> TrainState:
-        return _initializer(self)()
+    def fresh(self, seed: int) -> TrainState:
+        return _initializer(self)(seed)
 
     @cached_property
     def specs(self) -> TrainState:
@@ -83,7 +90,7 @@ class StateLayout:
 
     @cached_property
     def _shapes(self) -> TrainState:
-        return jax.eval_shape(_traced_initializer(self))
+        return jax.eval_shape(_traced_initializer(self), 0)
 
     def first_row(self, state: TrainState) -> State:
         """Returns the LSTM state of row 0 to every process. All must call this together."""
@@ -121,19 +128,23 @@ def _initializer(layout: StateLayout) -> jax.stages.Wrapped:
 
 @lru_cache(maxsize=8)
 def _traced_initializer(layout: StateLayout) -> jax.stages.Wrapped:
-    config, table, optimizer = layout.config, layout.table, build_optimizer(layout.config.optimizer)
+    config = layout.config
+    table = layout.table
 
-    @partial(jax.shard_map, mesh=table.mesh, in_specs=(), out_specs=SHARDED, check_vma=False)
-    def shard() -> tuple[Softmax, optax.OptState]:
-        key = run_key(config.seed, "softmax")
+    @partial(
+        jax.shard_map, mesh=table.mesh, in_specs=REPLICATED, out_specs=SHARDED, check_vma=False
+    )
+    def shard(seed: jax.Array) -> tuple[Softmax, optax.OptState]:
+        key = run_key(seed, "softmax")
         softmax = Softmax.fresh_shard(key, table.own_ids(), config.model.lstm.dim)
         softmax.table[...] *= config.softmax.initial_scale
-        return softmax, optimizer.table.init(softmax)
+        return softmax, layout.optimizer.table.init(softmax)
 
     @jax.jit
-    def initialize() -> TrainState:
-        model = BiLM(fresh(run_key(config.seed, "model")), config.model)
+    def initialize(seed: jax.Array) -> TrainState:
+        model = BiLM(fresh(run_key(seed, "model")), config.model)
+        model_optimizer = layout.optimizer.dense.init(named_arrays(model))
         lstm = zero_state(config.model.lstm, config.train.global_batch)
-        return TrainState._make([model, optimizer.dense.init(named_arrays(model)), *shard(), lstm])
+        return TrainState._make([model, model_optimizer, *shard(seed), lstm])
 
     return initialize

@@ -16,10 +16,16 @@ from bilm_jax.parallel.exchange import Exchange
 from bilm_jax.parallel.mesh import AXIS, REPLICATED, SHARDED
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.step.batches import Batch
-from bilm_jax.training.step.objective import Losses, Weights, gradients
+from bilm_jax.training.step.objective import Losses, StepWeights, gradients
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import StateLayout, TrainState
-from bilm_jax.training.step.update import Clip, clip, dense_rate, update_dense, update_softmax
+from bilm_jax.training.step.update import (
+    Clipping,
+    Hyperparameters,
+    clip,
+    update_dense,
+    update_softmax,
+)
 
 
 class StepResult(NamedTuple):
@@ -39,52 +45,55 @@ def train_step(
     state: TrainState,
     batch: Batch,
     spellings: Spellings,
+    hyper: Hyperparameters,
     flags: Int[Array, "devices flags"],
 ) -> tuple[TrainState, StepResult]:
-    config, dense = shape.config, layout.dense
+    dense = layout.dense
 
     def on_device(
-        state: TrainState, batch: Batch, spellings: Spellings, flags: Array
-    ) -> tuple[TrainState, BiLM, Clip, StepResult]:
+        state: TrainState, batch: Batch, spellings: Spellings, hyper: Hyperparameters, flags: Array
+    ) -> tuple[TrainState, BiLM, tuple[Array, Clipping], StepResult]:
+        step = jnp.asarray(batch.step)[0]
         ids = jnp.asarray(batch.targets), jnp.asarray(batch.negatives)
         exchange = Exchange(layout.table, shape.capacity, ids, compute.dtype)
         weights = _fetch(dense, exchange, state, compute.dtype)
 
         (d_model, d_words), losses, lstm = gradients(
-            shape, compute, spellings, weights, state.lstm, batch
+            shape, compute, spellings, hyper.seed, weights, state.lstm, batch
         )
 
-        # Reduce: each gradient goes to the device that owns its weights.
-        d_model = dense.reduce_scatter(d_model, compute.dtype)
-        d_softmax, losses = exchange.send_back(d_words), lax.psum(losses, AXIS)
+        # Each gradient goes to the device that owns its weights.
+        d_model = dense.reduce_scatter(d_model, compute)
+        d_softmax = exchange.send_back(d_words)
+        losses = lax.psum(losses, AXIS)
 
-        clipped = clip(config, dense, jnp.asarray(batch.step)[0], d_model, d_softmax, losses)
-        state = update_softmax(config, state, d_softmax, clipped)
+        clipping = clip(dense, hyper, step, d_model, d_softmax, losses)
+        softmax_rate = hyper.softmax_schedule.rate(step)
+        state = update_softmax(layout.optimizer, softmax_rate, state, d_softmax, clipping)
         lstm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lstm)
-        result = StepResult(
-            losses, clipped.norm, dense_rate(config, clipped.step), lax.pmax(flags[0], AXIS)
-        )
-        return state._replace(lstm=lstm), d_model, clipped, result
+        dense_rate = jnp.where(step < hyper.softmax_only_steps, 0, hyper.dense_schedule.rate(step))
+        result = StepResult(losses, clipping.norm, dense_rate, lax.pmax(flags[0], AXIS))
+        return state._replace(lstm=lstm), d_model, (step, clipping), result
 
-    state, d_model, clipped, result = jax.shard_map(
+    state, d_model, (step, clipping), result = jax.shard_map(
         on_device,
         mesh=dense.mesh,
-        in_specs=(layout.specs, SHARDED, REPLICATED, SHARDED),
+        in_specs=(layout.specs, SHARDED, REPLICATED, REPLICATED, SHARDED),
         out_specs=(layout.specs, layout.specs.model, REPLICATED, REPLICATED),
         check_vma=False,  # or JAX adds its own all-reduces, inside the time loop
-    )(state, batch, spellings, flags)
+    )(state, batch, spellings, hyper, flags)
     # Out here an optimiser sees whole arrays, and XLA gives each device its shard of the work.
-    return update_dense(config, state, d_model, clipped), result
+    return update_dense(layout.optimizer, compute, hyper, step, state, d_model, clipping), result
 
 
 @lru_cache(maxsize=8)  # runs in one process share their compiled step where they can
 def make_step(shape: BatchShape, layout: StateLayout, compute: Compute) -> jax.stages.Wrapped:
-    """Returns `train_step(state, batch, spellings, flags)`, which donates the old state."""
+    """Returns `train_step(state, batch, spellings, hyper, flags)`, which donates the old state."""
     step = partial(train_step, shape, layout, compute)
     return jax.jit(step, donate_argnums=0, out_shardings=(layout.shardings, None))
 
 
-def _fetch(dense: DenseLayout, exchange: Exchange, state: TrainState, dtype: str) -> Weights:
+def _fetch(dense: DenseLayout, exchange: Exchange, state: TrainState, dtype: str) -> StepWeights:
     """Collectives queue for the same links, so they go in the order of need: the small requests,
     the dense weights, and only then the softmax's words."""
     model = dense.all_gather(exchange.meet(state.model), dtype)

@@ -1,20 +1,21 @@
-"""From reduced gradients to new weights: freeze, clip, and apply the optimiser or skip the step."""
+"""From summed gradients to new weights: clip, then apply the optimiser or skip the step."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bilm_jax.config.schema import Config
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import named_arrays
-from bilm_jax.optim import build_optimizer
-from bilm_jax.optim.optimizer import descend
-from bilm_jax.optim.schedule import rate_factor
+from bilm_jax.ops.compute import Compute
+from bilm_jax.optim.optimizer import Optimizer, descend
+from bilm_jax.optim.schedule import Schedule
 from bilm_jax.parallel.dense import DenseLayout
 from bilm_jax.parallel.exchange import ServedGradients
 from bilm_jax.parallel.mesh import AXIS
@@ -24,65 +25,106 @@ from bilm_jax.training.step.state import TrainState
 _Shard = tuple[Softmax, optax.OptState]
 
 
-class Clip(NamedTuple):
+class Hyperparameters(NamedTuple):
+    """The settings that are arguments of the step, so that a new value needs no compiling."""
+
+    seed: ArrayLike
+    dense_schedule: Schedule
+    softmax_schedule: Schedule
+    weight_decay: ArrayLike
+    clip_norm: ArrayLike
+    softmax_only_steps: ArrayLike
+
+    @classmethod
+    def of(cls, config: Config, warm_up_after_freeze: bool = True) -> "Hyperparameters":
+        optimizer = config.optimizer
+        frozen_steps = config.train.softmax_only_steps or 0
+        warmup_start = frozen_steps if warm_up_after_freeze else 0
+        values = cls(
+            seed=config.seed,
+            dense_schedule=Schedule.of(optimizer, optimizer.learning_rate, warmup_start),
+            softmax_schedule=Schedule.of(optimizer, optimizer.softmax_learning_rate),
+            weight_decay=optimizer.weight_decay,
+            clip_norm=optimizer.clip_norm or np.inf,
+            softmax_only_steps=frozen_steps,
+        )
+        return jax.tree.map(lambda x: np.asarray(x, jnp.result_type(x)), values)
+
+
+class Clipping(NamedTuple):
     """What all devices have agreed to do with a step's gradients."""
 
-    step: Int[Array, ""]
     norm: Float[Array, ""]
-    dense_scale: Float[Array, ""]
-    softmax_scale: Float[Array, ""]
-    finite: Bool[Array, ""]
+    scale: Float[Array, ""]
+    updates_softmax: Bool[Array, ""]
+    """It is false if the loss or the gradient is not finite."""
+    updates_dense: Bool[Array, ""]
+    """It is also false while the dense weights are frozen."""
 
 
 def clip(
-    config: Config,
     dense: DenseLayout,
+    hyper: Hyperparameters,
     step: Int[Array, ""],
     d_model: BiLM,
     d_softmax: ServedGradients,
     losses: Losses,
-) -> Clip:
+) -> Clipping:
     """Takes the global norm of the gradients of all the weights that learn in this step."""
-    learns = step >= (config.train.softmax_only_steps or 0)
+    dense_learns = step >= hyper.softmax_only_steps
     squares = d_softmax.fold(
         lambda total, words, gradients: total + optax.tree.norm(gradients, squared=True),
-        dense.own_squares(d_model) * learns,
+        jnp.where(dense_learns, dense.own_squares(d_model), 0),
     )
     norm = jnp.sqrt(lax.psum(squares, AXIS))
-    scale = jnp.minimum(1.0, (config.optimizer.clip_norm or jnp.inf) / norm)
-    return Clip(step, norm, scale * learns, scale, jnp.isfinite(norm) & jnp.isfinite(losses).all())
+    scale = jnp.minimum(1.0, hyper.clip_norm / norm)
+    finite = jnp.isfinite(norm) & jnp.isfinite(losses).all()
+    return Clipping(norm, scale, finite, finite & dense_learns)
 
 
-def dense_rate(config: Config, step: Int[Array, ""]) -> Float[Array, ""]:
-    return jnp.asarray(config.optimizer.learning_rate * rate_factor(config.optimizer, step))
-
-
-def update_dense(config: Config, state: TrainState, d_model: BiLM, clip: Clip) -> TrainState:
-    settings, old = config.optimizer, (named_arrays(state.model), state.model_optimizer)
-    rate = dense_rate(config, clip.step)
-    count = jnp.maximum(clip.step - (config.train.softmax_only_steps or 0), 0)
-    gradients = optax.tree.scale(clip.dense_scale, named_arrays(d_model))
-    new = descend(build_optimizer(settings).dense, gradients, *old, rate, count)
-    weights, optimizer = optax.tree.where(clip.finite, new, old)
-    model = jax.tree.unflatten(jax.tree.structure(state.model), [weights[name] for name in old[0]])
-    return state._replace(model=model, model_optimizer=optimizer)
+def update_dense(
+    optimizer: Optimizer,
+    compute: Compute,
+    hyper: Hyperparameters,
+    step: Int[Array, ""],
+    state: TrainState,
+    d_model: BiLM,
+    clipping: Clipping,
+) -> TrainState:
+    before = named_arrays(state.model), state.model_optimizer
+    after = descend(
+        optimizer.dense,
+        optax.tree.scale(clipping.scale, named_arrays(d_model)),
+        *before,
+        rate=1.0 if optimizer.has_own_rate else hyper.dense_schedule.rate(step),
+        count=jnp.maximum(step - hyper.softmax_only_steps, 0),
+        weight_decay=hyper.weight_decay,
+        compute=compute,
+    )
+    # A frozen step is dropped whole. A zero gradient would still let the weights decay.
+    weights, optimizer_state = optax.tree.where(clipping.updates_dense, after, before)
+    leaves = [weights[name] for name in before[0]]
+    model = jax.tree.unflatten(jax.tree.structure(state.model), leaves)
+    return state._replace(model=model, model_optimizer=optimizer_state)
 
 
 def update_softmax(
-    config: Config, state: TrainState, d_softmax: ServedGradients, clip: Clip
+    optimizer: Optimizer,
+    rate: Float[Array, ""],
+    state: TrainState,
+    d_softmax: ServedGradients,
+    clipping: Clipping,
 ) -> TrainState:
     """Inside `shard_map`, updates in place those words of this device's shard that were used."""
-    settings, table = config.optimizer, build_optimizer(config.optimizer).table
-    peak = settings.table_learning_rate or settings.learning_rate
-    rate = peak * rate_factor(settings, clip.step)
 
     def update(shard: _Shard, words: Int[Array, " words"], gradients: Softmax) -> _Shard:
         before = jax.tree.map(lambda x: x.at[words].get(mode="clip"), shard)
-        gradients = optax.tree.scale(clip.softmax_scale, gradients)
-        after = descend(table, gradients, before[0], before[1], rate, clip.step)
+        gradients = optax.tree.scale(clipping.scale, gradients)
+        after = descend(optimizer.table, gradients, before[0], before[1], rate)
+        after = optax.tree.where(clipping.updates_softmax, after, before)
         # The barrier makes XLA finish reading the shard first, so that it can write in place.
-        after = lax.optimization_barrier(optax.tree.where(clip.finite, after, before))
+        after = lax.optimization_barrier(after)
         return jax.tree.map(lambda x, new: x.at[words].set(new, mode="drop"), shard, after)
 
-    softmax, optimizer = d_softmax.fold(update, (state.softmax, state.softmax_optimizer))
-    return state._replace(softmax=softmax, softmax_optimizer=optimizer)
+    softmax, optimizer_state = d_softmax.fold(update, (state.softmax, state.softmax_optimizer))
+    return state._replace(softmax=softmax, softmax_optimizer=optimizer_state)
