@@ -1,69 +1,48 @@
 """`bilm launch`, `attach`, `stop` and `status`."""
 
 import argparse
-from collections.abc import Callable
-from dataclasses import fields
-from typing import Any
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from bilm_jax.cli import arguments as shared
 from bilm_jax.cli.train import add_train_arguments, train_options
 from bilm_jax.errors import BilmError, Exit
 
+if TYPE_CHECKING:
+    from bilm_jax.launch.command import TrainCommand
+    from bilm_jax.launch.job import Job
+
+# Each scheduler's subclass of `Job`, and its summary.
+_SCHEDULERS = {
+    "local": ("bilm_jax.launch.local:LocalJob", "processes on this host"),
+    "slurm": ("bilm_jax.launch.slurm:SlurmJob", "a Slurm job"),
+    "tpu": ("bilm_jax.launch.tpu.job:TpuJob", "a Cloud TPU slice, deleted when the run ends"),
+    "kubernetes": ("bilm_jax.launch.kubernetes:KubernetesJob", "a JobSet"),
+}
+
+
+class _SchedulerParser(argparse.ArgumentParser):
+    """Imports its scheduler only once that is chosen, so that other commands start quickly."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.get_default("job_class") is None:
+            job_class = pkgutil.resolve_name(self.get_default("job_class_name"))
+            self.set_defaults(job_class=job_class)
+            _add_declared_flags(self, job_class)
+            _add_common_flags(self, job_class.max_restarts)
+        return super().parse_known_args(args, namespace)
+
 
 def add_commands(commands: "shared.Commands") -> None:
     launch = commands.add_parser("launch", help="run `train` on many processes or hosts")
-    places = launch.add_subparsers(required=True, dest="place")
-
-    add = _add_place(places, "local", "processes on this host")
-    add("--processes", type=shared.positive, required=True, metavar="N")
-    add("--devices-per-process", type=shared.positive, default=1, metavar="N")
-
-    add = _add_place(places, "slurm", "a Slurm job")
-    add("--nodes", type=shared.positive, default=1, metavar="N")
-    add("--gpus-per-node", type=shared.positive, metavar="N")
-    add("--task-per", choices=["node", "gpu"], default="node")
-    add("--account")
-    add("--partition")
-    add("--time", metavar="D-HH:MM:SS")
-    add("--signal-seconds", type=shared.positive, default=180, metavar="N", help="to save in")
-    add("--setup", action="append", default=[], metavar="LINE", help="a shell line to run first")
-    add("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any sbatch option")
-    add("--chain", action="store_true", help="submit a new job, where requeueing is forbidden")
-
-    add = _add_place(places, "tpu", "a Cloud TPU slice, deleted when the run ends")
-    add("--name", required=True)
-    add("--zone", required=True)
-    add("--accelerator", required=True, metavar="TYPE", help="such as v5litepod-64")
-    add("--project")
-    add("--runtime", metavar="VERSION", help="the TPU software version")
-    add("--spot", action="store_true", help="cheaper, and replaced when it is preempted")
-    add("--reserved", action="store_true", help="from the project's reservation")
-    add("--queued", action="store_true", help="wait for capacity, as a queued resource")
-    add("--existing", action="store_true", help="use your own slice, which is never deleted")
-    add("--service-account", metavar="EMAIL")
-    add("--network")
-    add("--subnetwork")
-    add("--internal-ips", action="store_true")
-    add("--maintenance-notice", action="store_true", help="save before maintenance (gcloud alpha)")
-    add("--env", action="append", default=[], metavar="NAME=VALUE")
-    add("--detach", action="store_true", help="return once the slice has the job")
-
-    add = _add_place(places, "kubernetes", "a JobSet")
-    add("--name", required=True)
-    add("--image", required=True, help="built from launch/Dockerfile")
-    add("--hosts", type=shared.positive, default=1, metavar="N")
-    add("--namespace")
-    add("--service-account")
-    add("--volume", dest="volumes", action="append", default=[], metavar="CLAIM:PATH")
-    add("--queue", help="a Kueue LocalQueue")
-    add("--cpu", metavar="CORES", help="requested for each pod")
-    add("--memory", metavar="SIZE", help="requested for each pod, such as 200Gi")
-    add("--env", action="append", default=[], metavar="NAME=VALUE")
-    secret = "a secret's keys as variables, or as files in PATH"
-    add("--secret", dest="secrets", action="append", default=[], metavar="NAME[:PATH]", help=secret)
-    add = places.choices["kubernetes"].add_mutually_exclusive_group(required=True).add_argument
-    add("--gpus-per-host", type=shared.positive, metavar="N")
-    add("--tpu", metavar="TYPE:TOPOLOGY", help="such as tpu-v5-lite-podslice:8x8")
+    schedulers: Any = launch.add_subparsers(
+        required=True, dest="scheduler", parser_class=_SchedulerParser
+    )
+    for name, (job_class_name, summary) in _SCHEDULERS.items():
+        parser = shared.add_command(schedulers, name, _launch, summary)
+        parser.set_defaults(job_class_name=job_class_name)
 
     parser = shared.add_command(commands, "attach", _attach, "follow a TPU job from any machine")
     parser.add_argument("folder", metavar="RUN")
@@ -76,50 +55,81 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_json(parser)
 
 
-def _add_place(places: "shared.Commands", name: str, summary: str) -> Callable[..., object]:
-    add = shared.add_command(places, name, _launch, summary).add_argument
-    most = 10 if name == "local" else 50  # elsewhere, preemptions and time limits count too
-    add("--max-restarts", type=shared.natural, default=most, metavar="N", help=f"default: {most}")
+def _add_declared_flags(parser: argparse.ArgumentParser, owner: Any) -> None:
+    """Adds a flag for each field of a dataclass that is marked with `launch.job.Flag`."""
+    for field in fields(owner):
+        if is_dataclass(field.type):
+            _add_declared_flags(parser, field.type)
+        if get_origin(field.type) is not Annotated:
+            continue
+        value_type, flag = get_args(field.type)
+        options = {"dest": field.name, "help": flag.help}
+        if field.default is MISSING:
+            options["required"] = True
+        else:
+            options["default"] = field.default
+        if flag.metavar:
+            options["metavar"] = flag.metavar
+        name = flag.name or field.name.replace("_", "-")
+        parser.add_argument(f"--{name}", **options | _options_for(value_type))
+
+
+def _options_for(value_type: Any) -> dict[str, Any]:
+    if value_type is bool:
+        return {"action": "store_true"}
+    if value_type in (int, int | None):
+        return {"type": shared.positive}
+    if get_origin(value_type) is Literal:
+        return {"choices": get_args(value_type)}
+    if get_origin(value_type) is Sequence:
+        return {"action": "append", "default": []}
+    return {}
+
+
+def _add_common_flags(parser: argparse.ArgumentParser, max_restarts: int) -> None:
+    add = parser.add_argument
+    add("--max-restarts", type=shared.natural, default=max_restarts, metavar="N",
+        help="default: %(default)s")  # fmt: skip
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("--skip-path-checks", action="store_true", help="for paths that only the job will see")
     add("command", nargs="+", metavar="-- train|doctor ...")
-    return add
 
 
 def _launch(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch import kubernetes, local, slurm
+    train = _train_command(arguments)
+    values = vars(arguments) | {"train": train}
+    if train.verb == "doctor":
+        values["max_restarts"] = 0
+    job: Job = _build(arguments.job_class, values)
+    job.check()
+    if arguments.dry_run:
+        print(job.describe())
+        return Exit.DONE
+    return job.launch()
+
+
+def _train_command(arguments: argparse.Namespace) -> "TrainCommand":
     from bilm_jax.launch.command import TrainCommand
-    from bilm_jax.launch.tpu import job as tpu
-    from bilm_jax.launch.tpu import slices
 
     verb, *words = arguments.command
     if verb not in ("train", "doctor"):
         raise BilmError("End the line with `-- train CONFIG ...` or `-- doctor CONFIG ...`.")
     parser = argparse.ArgumentParser(prog=f"bilm {verb}", allow_abbrev=False)
     add_train_arguments(parser)
-    given = parser.parse_args(words)
-    options = vars(arguments) | ({"max_restarts": 0} if verb == "doctor" else {})
+    options = train_options(parser.parse_args(words))
+    options["assignments"] = options.pop("overrides")
+    return TrainCommand(**options, verb=verb, skip_path_checks=arguments.skip_path_checks)
 
-    def build(kind: Any) -> Any:
-        return kind(**{f.name: options[f.name] for f in fields(kind) if f.name in options})
 
-    wanted = train_options(given)
-    wanted |= {"verb": verb, "skip_path_checks": arguments.skip_path_checks}
-    options["train"] = TrainCommand(assignments=wanted.pop("overrides"), **wanted)
-    if arguments.place == "tpu":
-        options["slice"] = build(slices.Slice)
-    kinds = {
-        "local": local.LocalJob,
-        "slurm": slurm.SlurmJob,
-        "tpu": tpu.TpuJob,
-        "kubernetes": kubernetes.KubernetesJob,
-    }
-    job = build(kinds[arguments.place])
-    job.check()
-    if arguments.dry_run:
-        print(job.describe())
-        return Exit.DONE
-    return int(job.launch())
+def _build(owner: Any, values: dict[str, Any]) -> Any:
+    """An instance of a dataclass, and of those among its fields, from the values of the flags."""
+    given = {}
+    for field in fields(owner):
+        if field.name in values:
+            given[field.name] = values[field.name]
+        elif is_dataclass(field.type):
+            given[field.name] = _build(field.type, values)
+    return owner(**given)
 
 
 def _attach(arguments: argparse.Namespace) -> int:

@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import yaml
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.launch.command import TrainCommand, parse_environment, render, submit
+from bilm_jax.launch.command import parse_environment, render, submit
+from bilm_jax.launch.job import Flag, Job, Variables
 from bilm_jax.launch.preflight import check_remote_paths, check_run
 
 _PORT = 8476
@@ -29,29 +30,28 @@ class _TpuSlice(NamedTuple):
     chips_per_host: int
 
 
-@dataclass(frozen=True)
-class KubernetesJob:
-    train: TrainCommand
-    name: str
-    image: str
-    hosts: int = 1
-    gpus_per_host: int | None = None
-    tpu: str | None = None
-    """GKE's accelerator and topology, such as `tpu-v5-lite-podslice:8x8`."""
-    namespace: str | None = None
-    service_account: str | None = None
-    volumes: Sequence[str] = ()
-    """Each is `CLAIM:PATH`."""
-    queue: str | None = None
-    """A Kueue LocalQueue."""
-    cpu: str | None = None
-    memory: str | None = None
-    env: Sequence[str] = ()
-    secrets: Sequence[str] = ()
-    """Each is `NAME`, whose keys become variables, or `NAME:PATH`, whose keys become files."""
-    max_restarts: int = 50
+@dataclass(frozen=True, kw_only=True)
+class KubernetesJob(Job):
+    name: Annotated[str, Flag()]
+    image: Annotated[str, Flag(help="built from launch/Dockerfile")]
+    hosts: Annotated[int, Flag("N")] = 1
+    gpus_per_host: Annotated[int | None, Flag("N", "give either this or --tpu")] = None
+    tpu: Annotated[str | None, Flag("TYPE:TOPOLOGY", "such as tpu-v5-lite-podslice:8x8")] = None
+    namespace: Annotated[str | None, Flag()] = None
+    service_account: Annotated[str | None, Flag()] = None
+    volumes: Annotated[Sequence[str], Flag("CLAIM:PATH", name="volume")] = ()
+    queue: Annotated[str | None, Flag(help="a Kueue LocalQueue")] = None
+    cpu: Annotated[str | None, Flag("CORES", "requested for each pod")] = None
+    memory: Annotated[str | None, Flag("SIZE", "requested for each pod, such as 200Gi")] = None
+    env: Variables = ()
+    secrets: Annotated[
+        Sequence[str],
+        Flag("NAME[:PATH]", "a secret's keys as variables, or as files in PATH", name="secret"),
+    ] = ()
 
     def check(self) -> None:
+        if (self.gpus_per_host is None) == (self.tpu is None):
+            raise BilmError("Give either --gpus-per-host or --tpu.")
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", self.name):
             raise BilmError(f"--name {self.name}: use up to 40 small letters, digits and hyphens.")
         for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):

@@ -10,9 +10,11 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from typing import Annotated
 
 from bilm_jax.errors import Exit
-from bilm_jax.launch.command import TrainCommand, restart_until_settled, verdict
+from bilm_jax.launch.command import restart_until_settled, verdict
+from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
 from bilm_jax.runtime.signals import Signals, catch_signals
 
@@ -22,12 +24,11 @@ _PR_SET_PDEATHSIG = 1
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LocalJob:
-    train: TrainCommand
-    processes: int
-    devices_per_process: int = 1
-    max_restarts: int = 10
+@dataclass(frozen=True, kw_only=True)
+class LocalJob(Job):
+    processes: Annotated[int, Flag("N")]
+    devices_per_process: Annotated[int, Flag("N")] = 1
+    max_restarts: int = 10  # fewer than elsewhere, where preemptions and time limits count too
 
     def check(self) -> None:
         check_run(self.train, self.processes * self.devices_per_process, shares_files=True)

@@ -7,32 +7,31 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import is_remote, locate
-from bilm_jax.launch.command import TrainCommand, render, require_program, submit
+from bilm_jax.launch.command import render, require_program, submit
+from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
 
 _GPU_OPTION = re.compile(r"--(gpus[-=]|gres=(.*,)?gpu)")
 
 
-@dataclass(frozen=True)
-class SlurmJob:
+@dataclass(frozen=True, kw_only=True)
+class SlurmJob(Job):
     """It runs this installation, which the compute nodes must see, and so needs no internet."""
 
-    train: TrainCommand
-    nodes: int = 1
-    gpus_per_node: int | None = None
-    task_per: Literal["node", "gpu"] = "node"
-    account: str | None = None
-    partition: str | None = None
-    time: str | None = None
-    signal_seconds: int = 180
-    setup: Sequence[str] = ()
-    sbatch: Sequence[str] = ()
-    chain: bool = False
-    max_restarts: int = 50
+    nodes: Annotated[int, Flag("N")] = 1
+    gpus_per_node: Annotated[int | None, Flag("N")] = None
+    task_per: Annotated[Literal["node", "gpu"], Flag()] = "node"
+    account: Annotated[str | None, Flag()] = None
+    partition: Annotated[str | None, Flag()] = None
+    time: Annotated[str | None, Flag("D-HH:MM:SS")] = None
+    signal_seconds: Annotated[int, Flag("N", "to save in, before the time limit")] = 180
+    setup: Annotated[Sequence[str], Flag("LINE", "a shell line to run first")] = ()
+    sbatch: Annotated[Sequence[str], Flag("NAME=VALUE", "any sbatch option")] = ()
+    chain: Annotated[bool, Flag(help="submit a new job, where requeueing is forbidden")] = False
 
     def check(self) -> None:
         if self.task_per == "gpu" and not self.gpus_per_node:

@@ -3,13 +3,14 @@
 import re
 import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.io.paths import is_remote, locate
-from bilm_jax.launch.command import TrainCommand, parse_environment, render, require_program
+from bilm_jax.launch.command import parse_environment, render, require_program
+from bilm_jax.launch.job import Flag, Job, Variables
 from bilm_jax.launch.preflight import check_remote_paths, check_run
 from bilm_jax.launch.tpu import watcher as tpu_watcher
 from bilm_jax.launch.tpu.bundle import make_bundle
@@ -27,13 +28,11 @@ class _UnwindingSignals(Signals):
         raise KeyboardInterrupt  # so that the slice is still deleted
 
 
-@dataclass(frozen=True)
-class TpuJob:
-    train: TrainCommand
+@dataclass(frozen=True, kw_only=True)
+class TpuJob(Job):
     slice: Slice
-    env: Sequence[str] = ()
-    detach: bool = False
-    max_restarts: int = 50
+    env: Variables = ()
+    detach: Annotated[bool, Flag(help="return once the slice has the job")] = False
 
     def check(self) -> None:
         self.slice.check()

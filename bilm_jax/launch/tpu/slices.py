@@ -9,9 +9,10 @@ import uuid
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from bilm_jax.errors import BilmError
+from bilm_jax.launch.job import Flag
 from bilm_jax.launch.tpu.gcloud import Answer, gcloud
 
 _LABEL = "bilm-launch"
@@ -53,21 +54,20 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True)
 class Slice:
-    name: str
-    zone: str
-    accelerator: str
-    project: str | None = None
-    runtime: str | None = None
-    spot: bool = False
-    reserved: bool = False
-    queued: bool = False
-    existing: bool = False
-    """The slice is the user's, and is never created or deleted."""
-    service_account: str | None = None
-    network: str | None = None
-    subnetwork: str | None = None
-    internal_ips: bool = False
-    maintenance_notice: bool = False
+    name: Annotated[str, Flag()]
+    zone: Annotated[str, Flag()]
+    accelerator: Annotated[str, Flag("TYPE", "such as v5litepod-64")]
+    project: Annotated[str | None, Flag()] = None
+    runtime: Annotated[str | None, Flag("VERSION", "the TPU software version")] = None
+    spot: Annotated[bool, Flag(help="cheaper, and replaced when it is preempted")] = False
+    reserved: Annotated[bool, Flag(help="from the project's reservation")] = False
+    queued: Annotated[bool, Flag(help="wait for capacity, as a queued resource")] = False
+    existing: Annotated[bool, Flag(help="use your own slice, which is never deleted")] = False
+    service_account: Annotated[str | None, Flag("EMAIL")] = None
+    network: Annotated[str | None, Flag()] = None
+    subnetwork: Annotated[str | None, Flag()] = None
+    internal_ips: Annotated[bool, Flag()] = False
+    maintenance_notice: Annotated[bool, Flag(help="save before maintenance (gcloud alpha)")] = False
     launch_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """A label on the slice, so that no slice but this launch's own is ever deleted."""
 
