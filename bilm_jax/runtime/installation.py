@@ -31,12 +31,12 @@ def _failed_package(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or getattr(error, "errno", None):
         return None  # the machine or its file system failed, and the files may be sound
     modules = [
-        frame.f_globals.get("__name__")
+        frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_tb(error.__traceback__)
         if frame.f_code.co_name == "<module>"
     ]
     if isinstance(error, ImportError):
-        modules.append(error.name)
+        modules.append(error.name or "")
     modules = [name for name in modules if name and not name.endswith("__main__")]
     theirs = [name.partition(".")[0] for name in modules if not name.startswith("bilm_jax")]
     return theirs[0] if theirs else next(reversed(modules), None)

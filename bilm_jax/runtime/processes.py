@@ -135,10 +135,10 @@ def _cluster_from_environment(coordinator: str) -> dict[str, Any]:
     }
 
 
-def _wait_for_peers(action: Callable[[], None], purpose: str, limit_s: int) -> bool:
+def _wait_for_peers(action: Callable[[], object], purpose: str, limit_s: int) -> bool:
     """Returns whether `action` ended in time. It gets a thread of its own, because Python handles
     no signal while its main thread is inside JAX's client."""
-    outcome = futures.Future[None]()
+    outcome = futures.Future[object]()
 
     def act() -> None:
         try:
