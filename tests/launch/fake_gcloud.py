@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 WORKERS = 2
+DELETABLE = "ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED"
 ERRORS = {
     "login": "There was a problem refreshing your current auth tokens: Reauthentication failed. "
     "cannot prompt during non-interactive execution.\nPlease run:\n\n  $ gcloud auth login",
@@ -77,6 +78,10 @@ class Cloud:
         self.update("request", state={"state": "ACTIVE"})
         self.boot()
 
+    def fail_request(self, fault):
+        failure = {"error": {"code": 8, "message": ERRORS[fault]}}
+        self.update("request", state={"state": "FAILED", "failedData": failure})
+
     def preempt(self):
         self.halt()
         if self.read("request"):
@@ -92,25 +97,51 @@ def replace(path, content):
     draft.replace(path)
 
 
-def storage(cloud, verb, source, target=None):
-    def local(url):
-        return cloud.folder / url.removeprefix("gs://") if url.startswith("gs://") else Path(url)
+def storage(cloud, verb, *words):
+    urls = [word for word in words if not word.startswith("--")]
+    if verb == "cp":
+        return copy(cloud, *urls)
+    found = [path for url in urls for path in matches(cloud, verb, url)]
+    if verb == "ls":
+        return print(json.dumps([listed(cloud, path) for path in found]))
+    for path in found:
+        # gcloud reads an object at the generation that it listed. On a large slice, some worker
+        # has always overwritten its heartbeat by then.
+        if path.name.startswith("running-"):
+            sys.exit(f"ERROR: (gcloud.storage.cat) HTTPError 404: No such object: {path.name}")
+        sys.stdout.buffer.write(path.read_bytes())
 
-    if verb == "cp" and target.startswith("gs://"):
-        content = sys.stdin.buffer.read() if source == "-" else local(source).read_bytes()
-        return replace(local(target), content)
-    found = sorted(x for x in local(source).parent.glob(local(source).name) if x.name[0] != ".")
+
+def local(cloud, url):
+    return cloud.folder / url.removeprefix("gs://") if url.startswith("gs://") else Path(url)
+
+
+def copy(cloud, source, target):
+    if not target.startswith("gs://"):
+        shutil.copy(*matches(cloud, "cp", source), target)
+    elif source == "-":
+        replace(local(cloud, target), sys.stdin.buffer.read())
+    else:
+        replace(local(cloud, target), Path(source).read_bytes())
+
+
+def matches(cloud, verb, url):
+    pattern = local(cloud, url)
+    found = sorted(path for path in pattern.parent.glob(pattern.name) if path.name[0] != ".")
     if not found and verb == "ls":
         sys.exit("ERROR: (gcloud.storage.ls) One or more URLs matched no objects.")
     if not found:
-        sys.exit(
-            f"ERROR: (gcloud.storage) The following URLs matched no objects or files:\n{source}"
-        )
-    for path in found:
-        if verb == "cp":
-            shutil.copy(path, target)
-        else:
-            sys.stdout.buffer.write(path.read_bytes() if verb == "cat" else b"gs://found\n")
+        sys.exit(f"ERROR: (gcloud.storage) The following URLs matched no objects or files:\n{url}")
+    return found
+
+
+def listed(cloud, path):
+    """An entry of `gcloud storage ls --json`."""
+    bucket, name = str(path.relative_to(cloud.folder)).split("/", 1)
+    generation = str(path.stat().st_mtime_ns)
+    metadata = {"bucket": bucket, "name": name, "generation": generation}
+    url = f"gs://{bucket}/{name}#{generation}"
+    return {"url": url, "type": "cloud_object", "metadata": metadata}
 
 
 def tpus(cloud, group, verb, name, *flags):
@@ -138,12 +169,20 @@ def tpus(cloud, group, verb, name, *flags):
         print(json.dumps(found))
     elif verb == "ssh":
         cloud.boot(options["command"])
-    elif kind == "request" and found["state"]["state"] == "ACTIVE" and "force" not in options:
-        sys.exit("ERROR: FAILED_PRECONDITION: DeleteQueuedResource is not supported when ACTIVE")
     else:
+        if kind == "request":
+            refuse_deletion(found["state"]["state"], "force" in options)
         for gone in {kind, "node"}:
             (cloud.folder / f"{gone}.json").unlink(missing_ok=True)
         cloud.halt()
+
+
+def refuse_deletion(state, force):
+    if state not in DELETABLE and not (state == "ACTIVE" and force):
+        sys.exit(
+            f"ERROR: FAILED_PRECONDITION: DeleteQueuedResource is not supported when state is "
+            f"{state} (must be one of [{' '.join(DELETABLE)}])"
+        )
 
 
 def main(words):
@@ -160,7 +199,8 @@ def main(words):
         cloud.update("faults", **{f"{caller} {verb}": later})
     if fault == "empty":
         return
-    if fault == "hangs":
+    if fault == "hangs until Ctrl-C":
+        os.kill(os.getppid(), signal.SIGINT)
         time.sleep(600)
     if fault:
         sys.exit(f"ERROR: (gcloud.{'.'.join(words[:2])}) {ERRORS[fault]}")

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -14,13 +15,13 @@ from bilm_jax.io.paths import bundled
 _WORKERS = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
 
 
-def make_bundle(extra: str) -> bytes:
-    """A .tar.gz, whose `requirements.txt` installs what bilm-jax with that extra needs."""
+def make_bundle(extras: Sequence[str]) -> bytes:
+    """A .tar.gz, whose `requirements.txt` installs what bilm-jax with those extras needs."""
 
     def source_only(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if Path(entry.name).name in ("__pycache__", "_bundled") else entry
 
-    requirements = "".join(f"{line}\n" for line in _pinned(extra)).encode()
+    requirements = "".join(f"{line}\n" for line in _pinned(extras)).encode()
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
         archive.add(Path(__file__).parents[2], "bilm_jax", filter=source_only)
@@ -32,11 +33,12 @@ def make_bundle(extra: str) -> bytes:
     return content.getvalue()
 
 
-def _pinned(extra: str) -> list[str]:
+def _pinned(extras: Sequence[str]) -> list[str]:
     """Every dependency, direct or not, at the version that is installed here. One that is not
     installed here, such as libtpu, keeps the range that its dependant asks for."""
-    lines, seen = set[str](), set[tuple[str, str]]()
-    waiting = [("bilm-jax", ""), ("bilm-jax", extra)]
+    lines: set[str] = set()
+    seen: set[tuple[str, str]] = set()
+    waiting = [("bilm-jax", extra) for extra in ("", *extras)]
     while waiting:
         name, feature = waiting.pop()
         for needed in map(Requirement, metadata.requires(name) or ()):

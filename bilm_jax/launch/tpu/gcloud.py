@@ -1,5 +1,7 @@
 """Calls to gcloud. The TPU launcher uses it for the bucket too, so that one login is enough."""
 
+import json
+import posixpath
 import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,26 +23,43 @@ def gcloud(command: Sequence[str], content: bytes = b"", timeout_s: float = 300)
         )
     except subprocess.TimeoutExpired:
         return Answer(False, "", f"gcloud did not answer in {timeout_s:.0f} s")
-    output, error = (text.decode(errors="replace") for text in (result.stdout, result.stderr))
-    return Answer(result.returncode == 0, output, error.strip())
+    output = result.stdout.decode(errors="replace")
+    error = result.stderr.decode(errors="replace").strip()
+    return Answer(result.returncode == 0, output, error)
 
 
 def upload(url: str, content: bytes) -> None:
-    if not (answer := gcloud(upload_command(url), content)).ok:
+    answer = gcloud(upload_command(url), content)
+    if not answer.ok:
         raise UnavailableError(f"gcloud could not write {url}: {answer.error}")
 
 
-def download(url: str) -> str:
-    """The text of all the objects that `url` matches, which may be none."""
-    answer = gcloud(download_command(url))
-    if not answer.ok and "matched no objects" not in answer.error:
-        raise UnavailableError(f"gcloud could not read {url}: {answer.error}")
-    return answer.output
+def download(url: str, *more_urls: str) -> str:
+    """The text of the objects, or nothing if they are missing.
+
+    gcloud looks an object up and then reads that generation, so this fails for an object that is
+    overwritten meanwhile.
+    """
+    return _read(["gcloud", "storage", "cat", url, *more_urls], url)
+
+
+def list_generations(folder: str) -> dict[str, str]:
+    """For the name of each object in a folder, a value that changes whenever it is overwritten."""
+    listing = json.loads(_read(list_command(folder), folder) or "[]")
+    objects = [entry["metadata"] for entry in listing if entry["type"] == "cloud_object"]
+    return {posixpath.basename(found["name"]): found["generation"] for found in objects}
 
 
 def upload_command(url: str) -> list[str]:
     return ["gcloud", "storage", "cp", "-", url]
 
 
-def download_command(url: str) -> list[str]:
-    return ["gcloud", "storage", "cat", url]
+def list_command(folder: str) -> list[str]:
+    return ["gcloud", "storage", "ls", "--json", f"{folder}/*"]
+
+
+def _read(command: list[str], url: str) -> str:
+    answer = gcloud(command)
+    if not answer.ok and "matched no objects" not in answer.error:
+        raise UnavailableError(f"gcloud could not read {url}: {answer.error}")
+    return answer.output

@@ -12,15 +12,16 @@ from bilm_jax.io.paths import is_remote, locate
 from bilm_jax.launch.command import parse_environment, render, require_program
 from bilm_jax.launch.job import Flag, Job, Variables
 from bilm_jax.launch.preflight import check_remote_paths, check_run
-from bilm_jax.launch.tpu import watcher as tpu_watcher
 from bilm_jax.launch.tpu.bundle import make_bundle
-from bilm_jax.launch.tpu.gcloud import download_command, gcloud, upload, upload_command
+from bilm_jax.launch.tpu.gcloud import gcloud, list_command, upload, upload_command
 from bilm_jax.launch.tpu.record import TpuRecord, launch_folder, record_url
 from bilm_jax.launch.tpu.slices import Phase, Slice
-from bilm_jax.launch.tpu.watcher import Watcher
+from bilm_jax.launch.tpu.watcher import ENDING_POLLS, POLL_S, Watcher
 from bilm_jax.runtime.signals import Signals, catch_signals
 
 _BUNDLE = "bilm-jax.tar.gz"
+# A run that resumes or branches can name a tracker in settings that this machine cannot read.
+_EXTRAS = "tpu", "wandb", "mlflow"
 
 
 class _UnwindingSignals(Signals):
@@ -49,7 +50,7 @@ class TpuJob(Job):
             upload_command(record_url(job.run)),
             self.slice.start_command(job.script, Path("worker.sh")),
             self.slice.describe_command(),
-            download_command(f"{job.folder}/reports/*"),
+            list_command(job.reports_folder),
             *([] if self.slice.existing else [self.slice.delete_command()]),
         ]
         script = [f"# {line}".rstrip() for line in ["worker.sh:", *job.script.splitlines()]]
@@ -61,7 +62,7 @@ class TpuJob(Job):
         job = self._record(replace(self.slice, project=self.slice.project or _default_project()))
         _refuse_earlier_job(job.run)
         _check_name(job.slice)
-        upload(f"{job.folder}/{_BUNDLE}", make_bundle("tpu"))
+        upload(f"{job.folder}/{_BUNDLE}", make_bundle(_EXTRAS))
         job.write()
         with catch_signals(_UnwindingSignals) as signals, Watcher(job, signals) as watcher:
             keep = False
@@ -89,8 +90,8 @@ class TpuJob(Job):
             python_version=f"{sys.version_info.major}.{sys.version_info.minor}",
             command=shlex.join(["env", *variables, *python, *self.train.arguments(portable=True)]),
             max_restarts=self.max_restarts,
-            poll_s=tpu_watcher.POLL_S,
-            grace_s=tpu_watcher.POLL_S * (tpu_watcher.ENDING_POLLS + 2),
+            poll_s=POLL_S,
+            grace_s=POLL_S * (ENDING_POLLS + 2),
             delete="true" if slice_.existing else shlex.join([*slice_.delete_command(), "--async"]),
         )
         return TpuRecord(run, slice_, script, self.max_restarts)
@@ -137,10 +138,8 @@ def _default_project() -> str:
 
 def _refuse_earlier_job(run: str) -> None:
     """Launching would overwrite the only record of the slice that an earlier job still holds."""
-    if (earlier := TpuRecord.read(run)) is None:
-        return
-    gone = earlier.slice.describe().phase in (Phase.ABSENT, Phase.FOREIGN)
-    if not gone and not (earlier.slice.existing and earlier.reports().ending):
+    earlier = TpuRecord.read(run)
+    if earlier and earlier.may_hold_slice():
         raise BilmError(
             f"An earlier job of this run may still hold {earlier.slice.name}. Follow it with "
             f"`bilm attach {shlex.quote(run)}`, or end it with `bilm stop {shlex.quote(run)}`."
@@ -148,7 +147,8 @@ def _refuse_earlier_job(run: str) -> None:
 
 
 def _check_name(slice_: Slice) -> None:
-    seen, name = slice_.describe(), f"{slice_.name} in {slice_.zone}"
+    seen = slice_.describe()
+    name = f"{slice_.name} in {slice_.zone}"
     if seen.phase == Phase.UNKNOWN:
         raise BilmError(f"gcloud cannot tell whether {name} exists: {seen.summary}")
     if not slice_.existing and seen.phase != Phase.ABSENT:

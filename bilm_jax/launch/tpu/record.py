@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass, field
 from typing_extensions import TypedDict
 
 from bilm_jax.io.manifests import manifest_text, parse_manifest
-from bilm_jax.launch.tpu.gcloud import download, upload
-from bilm_jax.launch.tpu.slices import Slice
+from bilm_jax.launch.tpu.gcloud import download, list_generations, upload
+from bilm_jax.launch.tpu.slices import Phase, Slice
 
-_REPORT = re.compile(r"^bilm-report (\S+) (\w+) (\d+)\n", re.MULTILINE)
+_STOP_REQUEST = "ended-on-request"
+_LAST_REPORT = re.compile(r"(?ms)^bilm-report (\S+) ended (\d+)\n(.*?)(?=^bilm-report |\Z)")
 
 
 @dataclass
 class Reports:
     """What `launch/tpu-worker.sh` has sent from each worker, by host name."""
 
-    heartbeats: dict[str, int] = field(default_factory=dict)
+    heartbeats: dict[str, str] = field(default_factory=dict)
     exit_codes: dict[str, int] = field(default_factory=dict)
     last_lines: dict[str, list[str]] = field(default_factory=dict)
     stop_requested: bool = False
@@ -42,7 +43,9 @@ class TpuRecord:
 
     @classmethod
     def read(cls, run: str) -> "TpuRecord | None":
-        if not (text := download(url := record_url(run))):
+        url = record_url(run)
+        text = download(url)
+        if not text:
             return None
         content = parse_manifest(text, "tpu job", _Manifest, url)
         return cls(run, content["slice"], content["script"], content["max_restarts"])
@@ -55,21 +58,36 @@ class TpuRecord:
     def folder(self) -> str:
         return launch_folder(self.run, self.slice)
 
+    @property
+    def reports_folder(self) -> str:
+        return f"{self.folder}/reports"
+
     def reports(self) -> Reports:
-        reports, (_, *parts) = Reports(), _REPORT.split(download(f"{self.folder}/reports/*"))
-        for first in range(0, len(parts), 4):
-            host, kind, number, lines = parts[first : first + 4]
-            if kind == "running":
-                reports.heartbeats[host] = int(number)
-            elif kind == "ended":
-                reports.exit_codes[host], reports.last_lines[host] = int(number), lines.splitlines()
-            else:
+        """Heartbeats come from a listing, since workers overwrite them too often to be read."""
+        reports = Reports()
+        last_reports = []
+        for name, generation in list_generations(self.reports_folder).items():
+            kind, _, host = name.partition("-")
+            if name == _STOP_REQUEST:
                 reports.stop_requested = True
+            elif kind == "running":
+                reports.heartbeats[host] = generation
+            elif kind == "ended":
+                last_reports.append(f"{self.reports_folder}/{name}")
+        if last_reports:
+            for host, code, lines in _LAST_REPORT.findall(download(*last_reports)):
+                reports.exit_codes[host] = int(code)
+                reports.last_lines[host] = lines.splitlines()
         return reports
 
     def request_stop(self) -> None:
         """Workers save and stop once any report's name begins with `ended`."""
-        upload(f"{self.folder}/reports/ended-on-request", b"bilm-report launcher stop 0\n")
+        upload(f"{self.reports_folder}/{_STOP_REQUEST}", b"bilm-report launcher stop 0\n")
+
+    def may_hold_slice(self) -> bool:
+        if self.slice.describe().phase in (Phase.ABSENT, Phase.FOREIGN):
+            return False
+        return not (self.slice.existing and self.reports().ending)
 
 
 def record_url(run: str) -> str:

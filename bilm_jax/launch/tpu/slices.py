@@ -25,6 +25,8 @@ _GENERATIONS = {
     "v6e": ("v2-alpha-tpuv6e", 1),
 }
 _QUEUED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
+# The API refuses to delete a queued resource in these states. PROVISIONING can last for hours.
+_UNDELETABLE = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
 _BUSY = ("CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING", "UNKNOWN")
 _SLOW_CALL_S = 3600
 _CREATION_OPTIONS = (
@@ -43,6 +45,7 @@ class Phase(Enum):
     BUSY = auto()  # starting, or under maintenance
     READY = auto()
     LOST = auto()  # preempted or broken; it must be deleted before its name is free
+    REFUSED = auto()  # a queued resource that has failed; it must be deleted too
 
 
 class Description(NamedTuple):
@@ -50,6 +53,7 @@ class Description(NamedTuple):
     summary: str
     workers: int = 0
     accelerator: str | None = None
+    deletable: bool = True
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,8 @@ class Slice:
     def start(self, script: str) -> Answer:
         """Gets `script` running on every worker, by creating the slice unless it is `existing`."""
         with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "worker.sh")).write_text(script)
+            file = Path(scratch, "worker.sh")
+            file.write_text(script)
             return gcloud(self.start_command(script, file), timeout_s=_SLOW_CALL_S)
 
     def describe(self) -> Description:
@@ -105,20 +110,22 @@ class Slice:
         nodes = request.get("tpu", {}).get("nodeSpec", [])
         if not nodes or not self._owns(nodes[0].get("node", {})):
             return Description(Phase.FOREIGN, "another launch's")
-        if (state := request["state"]["state"]) == "ACTIVE":
+        state = request["state"]["state"]
+        if state == "ACTIVE":
             return self._describe_node()
         reason = request["state"].get("failedData", {}).get("error", {}).get("message")
         summary = f"{state}: {reason}" if reason else state
-        return Description(Phase.QUEUED if state in _QUEUED else Phase.LOST, summary)
+        if state == "FAILED":
+            return Description(Phase.REFUSED, summary)
+        phase = Phase.QUEUED if state in _QUEUED else Phase.LOST
+        return Description(phase, summary, deletable=state not in _UNDELETABLE)
 
     def delete(self) -> bool:
-        """Whether the slice is now known to be gone."""
+        """Whether gcloud has deleted the slice. The caller has seen that it is this launch's."""
         assert not self.existing
-        phase = self.describe().phase
-        if phase in (Phase.ABSENT, Phase.FOREIGN, Phase.UNKNOWN):
-            return phase != Phase.UNKNOWN
         log.info(f"Deleting {self.name}")
-        if not (answer := gcloud(self.delete_command(), timeout_s=_SLOW_CALL_S)).ok:
+        answer = gcloud(self.delete_command(), timeout_s=_SLOW_CALL_S)
+        if not answer.ok:
             log.warning(f"gcloud could not delete {self.name}: {answer.error}")
         return answer.ok
 

@@ -5,9 +5,10 @@ The workers restart their own processes. Only a new slice needs the watcher.
 
 import itertools
 import logging
+import re
 import shlex
-import time
 from collections.abc import Iterator
+from time import sleep
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
 from bilm_jax.launch.command import verdict
@@ -20,6 +21,9 @@ POLL_S = 30.0
 ENDING_POLLS = 10  # for the workers to save and report, and for a deletion to be accepted
 BLIND_POLLS = 20  # while gcloud fails
 SILENT_POLLS = 40  # for every worker to send a heartbeat
+# A slice that was just lost can still count against the quota, so a job that has run is patient.
+REFUSALS = 5
+_PASSING_CAUSES = re.compile(r"capacity|stockout|pool_exhausted|internal error", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +33,13 @@ class Watcher:
     user is told how to delete it."""
 
     def __init__(self, job: TpuRecord, signals: Signals) -> None:
-        self._job, self._slice, self._signals = job, job.slice, signals
-        self._restarts, self._summary, self._released = 0, "", False
+        self._job = job
+        self._slice = job.slice
+        self._signals = signals
+        self._restarts = 0
+        self._refusals_left = 0
+        self._summary = ""
+        self._released = False
 
     def __enter__(self) -> "Watcher":
         return self
@@ -48,17 +57,13 @@ class Watcher:
 
     def start(self, first: bool = False) -> bool:
         """Tries until the slice has the job, the restarts are used up, or the user stops it."""
-        has_run = not first
         while first or self._may_restart():
             if first or self._slice.existing or self._delete():
                 log.info(f"Starting the job on {self._slice.name}")
-                if (answer := self._slice.start(self._job.script)).ok:
+                answer = self._slice.start(self._job.script)
+                if answer.ok:
                     return True
-                # A command that has worked before is worth repeating. A first failure is
-                # a mistake or a missing permission, unless the zone is full.
-                if not has_run and "capacity" not in answer.error.lower():
-                    raise BilmError(f"gcloud could not start the job: {answer.error}")
-                log.warning(f"gcloud could not start the job: {answer.error}")
+                self._note_refusal(f"gcloud could not start the job: {answer.error}")
             first = False
         return False
 
@@ -93,18 +98,27 @@ class Watcher:
 
     def _follow_slice(self) -> int | None:
         """The job's exit code, or None if it must be started again."""
-        heard, before, silent_polls = set[str](), dict[str, int](), 0
+        heard: set[str] = set()
+        before: dict[str, str] = {}
+        silent_polls = 0
         for seen, reports in self._polls():
             if reports.ending:
                 return self._await_ending()
             if self._signals.interrupted or self._signals.preempted:
                 return self.stop()
+            if seen.phase == Phase.READY or (reports.heartbeats and not self._restarts):
+                self._refusals_left = REFUSALS
+            if seen.phase == Phase.REFUSED:
+                self._note_refusal(f"The request for {self._slice.name} has {seen.summary}")
+                return None
             if seen.phase in (Phase.ABSENT, Phase.FOREIGN, Phase.LOST):
                 return self._after_loss(seen)
             heard |= {host for host, beat in reports.heartbeats.items() if beat != before.get(host)}
-            before, silent_polls = reports.heartbeats, silent_polls + 1
+            before = reports.heartbeats
+            silent_polls += 1
             if seen.phase == Phase.QUEUED or 0 < seen.workers <= len(heard):
-                heard, silent_polls = set(), 0
+                heard.clear()
+                silent_polls = 0
             if silent_polls > SILENT_POLLS:
                 break
         if seen.phase == Phase.READY and not reports.heartbeats:
@@ -114,6 +128,14 @@ class Watcher:
             )
         log.warning(f"Not every worker of {self._slice.name} sends heartbeats any more.")
         return None
+
+    def _note_refusal(self, message: str) -> None:
+        """A full zone is worth asking again. Want of quota or of a permission ends the job."""
+        if not _PASSING_CAUSES.search(message):
+            if not self._refusals_left:
+                raise BilmError(message)
+            self._refusals_left -= 1
+        log.warning(message)
 
     def _after_loss(self, seen: Description) -> int | None:
         # Only a spot slice disappears by itself. Any other was deleted on purpose.
@@ -143,26 +165,29 @@ class Watcher:
         while True:
             try:
                 # In this order, a slice that its workers have deleted is seen with their reports.
-                if (seen := self._slice.describe()).phase == Phase.UNKNOWN:
+                seen = self._slice.describe()
+                if seen.phase == Phase.UNKNOWN:
                     raise UnavailableError(f"gcloud could not describe the slice: {seen.summary}")
                 reports = self._job.reports()
             except UnavailableError as error:
                 if not blind_polls:
                     log.warning(error)
-                if (blind_polls := blind_polls + 1) > BLIND_POLLS:
+                blind_polls += 1
+                if blind_polls > BLIND_POLLS:
                     raise UnavailableError(f"Lost sight of the job. {error}") from None
             else:
                 if seen.summary != self._summary:
                     log.info(f"{self._slice.name} is {seen.summary}.")
-                blind_polls, self._summary = 0, seen.summary
+                self._summary = seen.summary
+                blind_polls = 0
                 yield seen, reports
-            time.sleep(POLL_S)
+            sleep(POLL_S)
 
     def _may_restart(self) -> bool:
         if self._restarts == self._job.max_restarts:
             log.error(f"Giving up after {self._restarts} restarts. The same command resumes.")
             return False
-        time.sleep(POLL_S)
+        sleep(POLL_S)
         if self._signals.interrupted or self._signals.preempted or next(self._polls())[1].ending:
             return False
         self._restarts += 1
@@ -172,8 +197,24 @@ class Watcher:
         return True
 
     def _delete(self) -> bool:
+        """Whether the slice is now known to be gone."""
         for _ in range(ENDING_POLLS):
-            if self._slice.delete():
+            seen = self._await_deletable()
+            if seen.phase in (Phase.ABSENT, Phase.FOREIGN):
                 return True
-            time.sleep(POLL_S)
+            if seen.phase != Phase.UNKNOWN and self._slice.delete():
+                return True
+            sleep(POLL_S)
         return False
+
+    def _await_deletable(self) -> Description:
+        seen = self._slice.describe()
+        if not seen.deletable:
+            log.warning(
+                f"{self._slice.name} cannot be deleted while it is {seen.summary}. Waiting for "
+                "that to end, which can take hours."
+            )
+        while not seen.deletable:
+            sleep(POLL_S)
+            seen = self._slice.describe()
+        return seen
