@@ -11,9 +11,12 @@ heldout: {pattern: "news.en.heldout-{:05}-of-00050", first: 0, last: 49}
 test_shard: 0
 validation_shard: 1
 
-# Words seen 3 times or more, and the markers.
-min_count: 3
+# The official vocabulary, from the address in bilm-tf's README. No checksum of it is published, so
+# it is checked by its number of words, markers included.
+vocabulary_url: https://s3-us-west-2.amazonaws.com/allennlp/models/elmo/vocab-2016-09-10.txt
 vocabulary: 793471
+# The rule that it was made by, though on other text than these shards. It serves without the file.
+min_count: 3
 
 # Peters et al. (2018): the average of the forward and backward perplexities.
 paper_perplexity: 39.7

@@ -15,15 +15,18 @@ def add_commands(commands: "shared.Commands") -> None:
     add("--out", required=True, metavar="CORPUS", help="a new folder, local or on gs://")
     add("--heldout", action="extend", nargs="+", default=[], metavar="TEXT",
         help="text to measure perplexity on (default: up to 1%% is set aside)")  # fmt: skip
-    add("--vocab", metavar="FILE", help="use these words, with or without counts")
+    add(
+        "--vocab", metavar="FILE|MODEL", help="use these words, and a model's or corpus's tokenizer"
+    )
     add("--extend-vocab", metavar="MODEL", help="keep this model's words, and add the text's")
     add("--max-vocab", type=shared.positive, metavar="N", help="with markers (default: 800000)")
     add("--min-count", type=shared.positive, metavar="N", help="leave out rarer words")
-    add("--tokenizer", choices=["whitespace", "words", "sentencepiece"], default="whitespace")
+    add("--tokenizer", choices=["whitespace", "words", "sentencepiece"],
+        help="default: that of --vocab or --extend-vocab, or else whitespace")  # fmt: skip
     add("--sentencepiece-model", metavar="FILE", help="use this one, where one would be trained")
     add("--split-sentences", action=argparse.BooleanOptionalAction,
         help="cut lines into sentences (default: only with --tokenizer words)")  # fmt: skip
-    add("--nfc", action="store_true", help="compose accents (Unicode NFC)")
+    add("--nfc", action="store_true", default=None, help="compose accents (Unicode NFC)")
     shared.add_reading(parser)
     shared.add_json(parser)
 

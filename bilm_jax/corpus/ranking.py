@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bilm_jax.corpus.stored_tokenizer import read_tokenizer
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import locate
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.tokenizers import MODEL_FILE
+from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary, read_word_list
 
 DEFAULT_MAX_VOCABULARY = 800_000
@@ -28,6 +29,8 @@ class WordList:
     words: list[str]
     belongs_to_model: bool = False
     by_user: bool = True
+    tokenizer: Tokenizer | None = None
+    """That of the run, export or corpus whose words these are."""
 
     @classmethod
     def read(cls, name: str, encoding: str) -> Self:
@@ -37,10 +40,14 @@ class WordList:
         of_model = path.name == VOCABULARY_FILE and any(
             (path.parent / file).exists() for file in _MODEL_FILES
         )
-        words = read_word_list(path, "utf-8" if of_model else encoding)
+        tokenizer = read_tokenizer(path.parent) if path.name == VOCABULARY_FILE else None
+        if tokenizer and path.exists():
+            words = Vocabulary.load(path.parent).words
+        else:
+            words = read_word_list(path, "utf-8" if of_model else encoding)
         if missing := [marker for marker in MARKERS if marker not in words]:
             log.warning(f"{name} lacks the markers {' '.join(missing)}; they were added.")
-        return cls(name, missing + words, of_model and not missing)
+        return cls(name, missing + words, of_model and not missing, tokenizer=tokenizer)
 
 
 def read_model_words(model: str) -> WordList:
@@ -50,12 +57,8 @@ def read_model_words(model: str) -> WordList:
             f"--extend-vocab {model}: it has no {VOCABULARY_FILE}. Name a run, a corpus, or an "
             "export that has its softmax."
         )
-    if (folder / MODEL_FILE).exists():
-        raise BilmError(
-            f"{model} reads SentencePiece pieces, which cover any text and cannot be extended. "
-            f"Use --sentencepiece-model {folder / MODEL_FILE} --vocab {model}."
-        )
-    return WordList(model, Vocabulary.load(folder).words, belongs_to_model=True)
+    words = Vocabulary.load(folder).words
+    return WordList(model, words, belongs_to_model=True, tokenizer=read_tokenizer(folder))
 
 
 def extend(

@@ -11,9 +11,7 @@ from bilm_jax.config.loading import read_mapping
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.bilm_tf_names import cell_name, from_bilm_tf
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_shapes, softmax_shapes
-from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.reader import read_whole
-from bilm_jax.text.vocabulary import Vocabulary
+from bilm_jax.text.vocabulary import Vocabulary, read_bilm_tf_vocabulary
 
 _CELL = r"RNN_(\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)"
 _CELL_PARTS = {"kernel": "W_0", "bias": "B", "projection/kernel": "W_P_0"}
@@ -34,7 +32,6 @@ def read_bilm_tf(folder: Path) -> StoredModel:
         raise BilmError(f"{folder} has a bilm-tf checkpoint, but not the options.json it needs.")
     config = model_from_options(read_mapping(options), str(options))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("NO_GCE_CHECK", "true")
     try:
         import tensorflow as tf
     except ImportError:
@@ -59,7 +56,8 @@ def read_bilm_tf(folder: Path) -> StoredModel:
         return from_bilm_tf(theirs, config, mismatch)
 
     def read_softmax() -> tuple[Vocabulary, Arrays]:
-        vocabulary, arrays = _read_vocabulary(vocabularies[0]), read(softmax=True)
+        vocabulary = read_bilm_tf_vocabulary(vocabularies[0])
+        arrays = read(softmax=True)
         shapes = softmax_shapes(config, len(vocabulary))
         check_shapes(arrays, shapes, f"{vocabularies[0]} is not the vocabulary of {prefix}")
         return vocabulary, arrays
@@ -86,16 +84,3 @@ def _hdf5_name(variable: str) -> str:
     if cell := re.fullmatch(_CELL, name):
         return cell_name(int(cell[1]), cell[2] or 0, _CELL_PARTS.get(cell[3], cell[3]))
     return name
-
-
-def _read_vocabulary(path: Path) -> Vocabulary:
-    """Line i names word i of bilm-tf's softmax, so no line may be corrected or moved."""
-    rows = [row for row in map(str.strip, read_whole(path, "utf-8")) if row != "!!!MAXTERMID"]
-    if missing := [marker for marker in MARKERS if marker not in rows]:
-        raise BilmError(f"{path} lacks {' '.join(missing)}, so bilm-tf did not train with it.")
-    # bilm-tf gives a repeated word its last row. The rows that no word reaches get made-up names.
-    last = {word: i for i, word in enumerate(rows)}
-    usable = (len(word.split()) == 1 and last[word] == i for i, word in enumerate(rows))
-    return Vocabulary(
-        [w if ok else f"<unused-{i}>" for i, (w, ok) in enumerate(zip(rows, usable, strict=True))]
-    )

@@ -14,6 +14,7 @@ import yaml
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.cache import cached_folder
 from bilm_jax.io.paths import bundled, sha256
+from bilm_jax.text.vocabulary import Vocabulary, read_bilm_tf_vocabulary
 
 PREFIX = "benchmark:"
 
@@ -28,6 +29,8 @@ def read_recipe() -> dict[str, Any]:
 class Benchmark:
     recipe: dict[str, Any]
     folder: Path
+    local: Path | None = None
+    """The archive or folder that the user named, in which case nothing is downloaded."""
 
     def shards(self, part: str) -> list[Path]:
         """All of `train` or `heldout`, in order. A shard may have been compressed."""
@@ -41,6 +44,39 @@ class Benchmark:
             )
         return [found[name] for name in names]
 
+    def official_vocabulary(self) -> Vocabulary | None:
+        """Returns None, with a warning, if its file is not to be had."""
+        url = self.recipe["vocabulary_url"]
+        try:
+            path = self._vocabulary_file(url)
+        except BilmError as error:
+            log.warning(
+                f"The vocabulary will be the words seen {self.recipe['min_count']} times or more, "
+                f"and not the official one, which published perplexities use. {error}"
+            )
+            return None
+        try:
+            vocabulary = read_bilm_tf_vocabulary(path)
+        except BilmError as error:
+            raise DamagedError(f"{error} Remove it, and fetch it again from {url}") from None
+        if len(vocabulary) != self.recipe["vocabulary"]:
+            raise DamagedError(
+                f"{path} has {len(vocabulary):,} words, not the benchmark's "
+                f"{self.recipe['vocabulary']:,}. Remove it, and fetch it again from {url}"
+            )
+        return vocabulary
+
+    def _vocabulary_file(self, url: str) -> Path:
+        from bilm_jax.io.downloads import download
+
+        if self.local is None:
+            return download(url)
+        beside = self.local if self.local.is_dir() else self.local.parent
+        path = beside / url.rpartition("/")[2]
+        if not path.is_file():
+            raise BilmError(f"To have that, save {url} as {path}, and prepare again.")
+        return path
+
 
 def open_benchmark(text: str) -> Benchmark:
     """`benchmark:lm1b` downloads it; `benchmark:lm1b=PATH` names its archive or unpacked folder."""
@@ -51,7 +87,7 @@ def open_benchmark(text: str) -> Benchmark:
     if local and not path.exists():
         raise BilmError(f"{local}: no such archive or folder.")
     if local and path.is_dir():
-        return Benchmark(recipe, path)
+        return Benchmark(recipe, path, path)
 
     def unpack(folder: Path) -> None:
         from bilm_jax.io.downloads import download
@@ -64,7 +100,8 @@ def open_benchmark(text: str) -> Benchmark:
         archive = path if local else download(recipe["url"], recipe["sha256"])
         _unpack(archive, folder, {*_names(recipe, "train"), *_names(recipe, "heldout")})
 
-    return Benchmark(recipe, cached_folder("benchmarks", f"lm1b-{recipe['sha256'][:12]}", unpack))
+    folder = cached_folder("benchmarks", f"lm1b-{recipe['sha256'][:12]}", unpack)
+    return Benchmark(recipe, folder, path if local else None)
 
 
 def _names(recipe: dict[str, Any], part: str) -> list[str]:

@@ -16,6 +16,7 @@ from bilm_jax.text.reader import read_whole
 from bilm_jax.text.tables import loose_cells
 
 VOCABULARY_FILE = "vocab.txt"
+_END_OF_LIST = "!!!MAXTERMID"  # a row of the benchmark's official file, which bilm-tf skips
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,9 @@ def read_word_list(path: PathLike, encoding: str = "utf-8") -> list[str]:
     if not locate(path).exists() or locate(path).is_dir():
         raise BilmError(f"{path}: no such vocabulary file.")
     lines = enumerate(read_whole(path, encoding), 1)
-    rows = {number: line.split() for number, line in lines if line.strip()}
+    rows = {
+        number: line.split() for number, line in lines if line.strip() not in ("", _END_OF_LIST)
+    }
     if not rows:
         raise BilmError(f"{path} has no words in it.")
     words = _word_column(rows, str(path))
@@ -67,6 +70,19 @@ def read_word_list(path: PathLike, encoding: str = "utf-8") -> list[str]:
     if repeats := len(words) - len(distinct):
         log.warning(f"{path}: {repeats:,} duplicate rows were left out; the first of each stands.")
     return distinct
+
+
+def read_bilm_tf_vocabulary(path: PathLike) -> Vocabulary:
+    """Line i names word i of bilm-tf's softmax, so no line may be corrected or moved."""
+    rows = [row for row in map(str.strip, read_whole(path, "utf-8")) if row != _END_OF_LIST]
+    if missing := [marker for marker in MARKERS if marker not in rows]:
+        raise BilmError(f"{path} lacks {' '.join(missing)}, so bilm-tf did not train with it.")
+    # bilm-tf gives a repeated word its last row. The rows that no word reaches get made-up names.
+    last = {word: i for i, word in enumerate(rows)}
+    usable = (len(word.split()) == 1 and last[word] == i for i, word in enumerate(rows))
+    return Vocabulary(
+        [w if ok else f"<unused-{i}>" for i, (w, ok) in enumerate(zip(rows, usable, strict=True))]
+    )
 
 
 def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:

@@ -1,5 +1,7 @@
 import gzip
+import itertools
 import json
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +12,7 @@ import pytest
 from bilm_jax.corpus import building as prepare_module
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import reader
+from bilm_jax.text.tokenizers import Tokenizer
 from tests import reference, tiny
 
 INPUTS = tiny.FIXTURES / "inputs"
@@ -217,3 +220,61 @@ def test_frequencies_count_both_directions_targets(corpus):
     np.testing.assert_allclose(
         counts[[7, vocabulary.unk, vocabulary.bos, vocabulary.eos]], expected
     )
+
+
+RAW = "Mr. Smith's cafe\u0301 opened. It sold tea, coffee and cake!\nNobody came; it closed.\n" * 15
+TOKENIZERS = {
+    "words": ("--tokenizer=words", "--nfc"),
+    "sentencepiece": ("--tokenizer=sentencepiece", "--max-vocab=300"),
+}
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw.txt").write_text(RAW)
+    return tmp_path / "raw.txt"
+
+
+def assert_inherited(child, parent):
+    assert child.tokenizer == parent.tokenizer
+    assert sentences(child.train) == sentences(parent.train)
+
+
+@pytest.mark.parametrize("option", ["--vocab", "--extend-vocab"])
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_the_words_of_a_corpus_bring_its_tokenizer(prepared, raw, kind, option):
+    parent = prepared(raw, *TOKENIZERS[kind])
+    for agreeing in ([], [f"--tokenizer={kind}"]):
+        child = prepared(raw, option, parent.location, *agreeing)
+        assert_inherited(child, parent)
+        assert set(child.vocabulary.words) == set(parent.vocabulary.words)
+
+
+def test_the_words_of_a_run_or_an_export_bring_its_tokenizer(prepared, bilm, tmp_path):
+    text, run, export = reference.FOLDER / "train.txt", tmp_path / "run", tmp_path / "export"
+    parent = prepared(text, *TOKENIZERS["words"], "--max-vocab=101")
+    assert bilm(*tiny.train_arguments(parent.location, run, "train.steps=1")).code == 0
+    assert bilm("export", run, "--out", export).code == 0
+    for source in itertools.product(("--vocab", "--extend-vocab"), (run, export)):
+        assert_inherited(prepared(text, *source), parent)
+    assert_inherited(prepared(text, "--vocab", run / "vocab.txt"), parent)
+
+
+def test_a_flag_that_contradicts_the_inherited_tokenizer_is_refused(prepared, raw, tmp_path):
+    words = prepared(raw, "--tokenizer=words").location
+    pieces = prepared(raw, *TOKENIZERS["sentencepiece"]).location
+    other = prepared(CLEAN, *TOKENIZERS["sentencepiece"]).location
+    for source, flag, named in [
+        (words, "--tokenizer=whitespace", "--tokenizer"),
+        (words, "--nfc", "--nfc"),
+        (words, "--no-split-sentences", "--[no-]split-sentences"),
+        (pieces, "--tokenizer=words", "--tokenizer"),
+        (pieces, f"--sentencepiece-model={other}/tokenizer.model", "--sentencepiece-model"),
+    ]:
+        for option in ("--vocab", "--extend-vocab"):
+            prepared(raw, option, source, flag).refuses(f"{named} contradicts", source)
+
+    copy = shutil.copy(f"{words}/vocab.txt", tmp_path / "vocab.txt")
+    assert prepared(raw, "--vocab", copy, "--nfc").tokenizer == Tokenizer(nfc=True)
+    shutil.copy(f"{other}/tokenizer.model", pieces)
+    prepared(raw, "--vocab", pieces).refuses("tokenizer.model does not match its checksum")

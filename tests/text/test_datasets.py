@@ -13,6 +13,8 @@ from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import benchmark
 from tests import tiny
 
+# As in the official file: </S> comes first, a row is no word, and the shards lack some words.
+OFFICIAL = "</S>\n<S>\n<UNK>\nthe\nw0\nw1\n!!!MAXTERMID\nunseen\nno\u00a0break\n"
 CLEAN = tiny.FIXTURES / "inputs/clean.txt"
 
 
@@ -33,7 +35,13 @@ def lm1b(server, tmp_path, monkeypatch):
     with tarfile.open(server.folder / "lm1b.tar.gz", "w:gz") as archive:
         archive.add(top, top.name)
     checksum = hashlib.sha256((server.folder / "lm1b.tar.gz").read_bytes()).hexdigest()
-    recipe = benchmark.read_recipe() | {"url": f"{server.url}/lm1b.tar.gz", "sha256": checksum}
+    (server.folder / "official.txt").write_text(OFFICIAL)
+    recipe = benchmark.read_recipe() | {
+        "url": f"{server.url}/lm1b.tar.gz",
+        "sha256": checksum,
+        "vocabulary_url": f"{server.url}/official.txt",
+        "vocabulary": 8,
+    }
     monkeypatch.setattr(benchmark, "read_recipe", lambda: recipe)
     return top
 
@@ -41,14 +49,39 @@ def lm1b(server, tmp_path, monkeypatch):
 def test_the_benchmark_is_downloaded_once_resuming_where_it_broke(bilm, lm1b, server, tmp_path):
     server.drop_after = 70_000
     result = bilm("prepare", "benchmark:lm1b", "--out", tmp_path / "a", "--json")
-    assert [start for _, start in server.requests] == [0, 65536, 131072]
-    # "the", the 32 words seen 3 times, and the markers; validation is shard 00001.
-    assert [result.json[key] for key in ("sentences", "vocabulary", "heldout_words")] == [99, 36, 2]
-    assert "not the benchmark's 793,471" in result.err
+    assert [start for path, start in server.requests if "tar" in path] == [0, 65536, 131072]
+    # Validation is shard 00001.
+    assert [result.json[key] for key in ("sentences", "vocabulary", "heldout_words")] == [99, 8, 2]
+    assert "warning" not in result.err
+    shutil.copy(server.folder / "official.txt", lm1b)
     for name, text in (("b", "benchmark:lm1b"), ("c", f"benchmark:lm1b={lm1b}")):
         bilm("prepare", text, "--out", tmp_path / name)
         assert open_corpus(tmp_path / name).fingerprint == open_corpus(tmp_path / "a").fingerprint
-    assert len(server.requests) == 3
+    assert len(server.requests) == 4
+    assert {"w0", "unseen"} < set(open_corpus(tmp_path / "a").vocabulary.words)
+
+
+def test_without_the_official_vocabulary_words_are_counted_and_its_address_is_given(
+    bilm, lm1b, server, tmp_path
+):
+    (server.folder / "official.txt").unlink()
+    for name, text in (("a", f"benchmark:lm1b={lm1b}"), ("b", "benchmark:lm1b")):
+        assert not server.requests  # a local copy asks for no download
+        result = bilm("prepare", text, "--out", tmp_path / name, "--json")
+        assert result.json["vocabulary"] == 36  # "the", 32 words seen 3 times, and the markers
+        assert f"{server.url}/official.txt" in result.err and "not the benchmark's 8" in result.err
+
+
+@pytest.mark.parametrize("content", [OFFICIAL[:20], "<html>Sign in</html>"])
+def test_a_wrong_official_vocabulary_is_refused(bilm, lm1b, server, tmp_path, content):
+    (server.folder / "official.txt").write_text(content)
+    bilm("prepare", "benchmark:lm1b", "--out", tmp_path / "a").refuses("fetch it again")
+
+
+def test_a_vocabulary_file_loses_the_row_that_bilm_tf_skips(bilm, tmp_path):
+    (tmp_path / "words.txt").write_text("</S>\n<S>\n<UNK>\nthe\n!!!MAXTERMID\n")
+    result = bilm("prepare", CLEAN, "--vocab", tmp_path / "words.txt", "--out", tmp_path / "a")
+    assert result.code == 0 and len(open_corpus(tmp_path / "a").vocabulary) == 4
 
 
 def test_both_test_sets_are_scored_and_no_shard_twice(bilm, lm1b, server, reference_export):
