@@ -2,6 +2,7 @@
 
 It serves requests at the same time, drops an upload whose sender died, and can be slow or answer
 with the errors that https://cloud.google.com/storage/docs/json_api/v1/status-codes lists.
+It is also the metadata server of a Google VM, whose token a private bucket asks for.
 """
 
 import contextlib
@@ -20,7 +21,9 @@ from gcp_storage_emulator.handlers import buckets, objects
 from gcp_storage_emulator.storage import Storage
 
 logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
+_TOKEN = "of-this-vm"
 _ERRORS = {
+    401: ("required", "Anonymous caller does not have storage.objects.get access to the object."),
     403: ("forbidden", "The caller does not have storage.objects.get access to the object."),
     429: ("rateLimitExceeded", "The rate of change requests to the object exceeds the rate limit."),
     503: ("backendError", "We encountered an internal error. Please try again."),
@@ -57,6 +60,7 @@ class Bucket(ThreadingHTTPServer):
         # Given a request's method and URL, this may wait, or return an HTTP status to fail with.
         self.fault = lambda method, url: None
         self.failures = Counter()
+        self.is_private = False
 
     def names(self, prefix=""):
         with self.lock:
@@ -71,6 +75,13 @@ class Bucket(ThreadingHTTPServer):
         file = objects._make_object_resource(url, "bucket", name, "text/plain", str(len(content)))
         with self.lock:
             self.storage.create_file("bucket", name, content, objects._checksums(content, file))
+
+    def make_folder(self, name):
+        """As the Cloud console and gcsfuse do: with an empty object whose name ends in a slash."""
+        url = "http://{}:{}".format(*self.server_address)
+        placeholder = objects._make_object_resource(url, "bucket", f"{name}/", "text/plain", "0")
+        with self.lock:
+            self.storage.objects.setdefault("bucket", {})[f"{name}/"] = placeholder
 
     def upload(self, folder, prefix):
         for path in filter(lambda path: path.is_file(), folder.rglob("*")):
@@ -107,6 +118,10 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body := self.rfile.read(length)) < length:
             return
         with contextlib.suppress(ConnectionError):  # the client was killed
+            if self.headers.get("Metadata-Flavor") == "Google":
+                return self.describe_vm()
+            if self.server.is_private and self.headers.get("Authorization") != f"Bearer {_TOKEN}":
+                return self.fail(401)
             if status := self.server.fault(self.command, unquote(self.path)):
                 self.server.failures[status] += 1
                 return self.fail(status)
@@ -117,6 +132,13 @@ class _Handler(BaseHTTPRequestHandler):
             client.write(self.wfile.getvalue())
 
     do_GET = do_POST = do_PUT = do_DELETE = do_PATCH = respond
+
+    def describe_vm(self):
+        response = server.Response(self)
+        response["Metadata-Flavor"] = "Google"
+        account = {"email": "vm@example.com", "scopes": []}
+        response.json(account | {"access_token": _TOKEN, "expires_in": 3600})
+        response.close()
 
     def fail(self, status):
         reason, message = _ERRORS[status]

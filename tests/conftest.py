@@ -82,7 +82,7 @@ class Result:
 
     def refuses(self, *phrases):
         assert self.code == 2, self.err
-        assert "Traceback" not in self.err
+        assert "Traceback" not in self.err, self.err
         for phrase in phrases:
             assert str(phrase) in self.err
 

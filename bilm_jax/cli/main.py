@@ -1,11 +1,13 @@
 """The `bilm` command: parsing, logging, and turning errors into exit codes."""
 
 import argparse
+import inspect
 import logging
 import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from types import FrameType
 
@@ -109,10 +111,12 @@ def _quieten_orbax() -> None:
     """When a checkpoint fails, Orbax adds a traceback for each of its arrays to our one message."""
 
     def report(problem: "sys.UnraisableHookArgs") -> None:
-        if str(problem.exc_value) != "Event loop is closed":
+        abandoned = inspect.iscoroutine(problem.object)  # only Orbax and gcsfs make any
+        if not abandoned and str(problem.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(problem)
 
     sys.unraisablehook = report
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
 

@@ -1,6 +1,7 @@
 """The cache of downloads, copies from gs:// and compiled programs."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,8 +20,13 @@ def cache_folder(purpose: str) -> Path:
 def cached_folder(purpose: str, key: str, fill: Callable[[Path], None]) -> Path:
     """The first process to ask for `key` fills its folder, while any others wait."""
     folder = cache_folder(purpose) / key
+    unfinished = Path(f"{folder}.unfinished")  # on a mounted bucket, a folder appears file by file
     with FileLock(f"{folder}.lock"):
+        if unfinished.exists():
+            shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
+            unfinished.touch()
             with new_folder(folder) as draft:
                 fill(draft)
+            unfinished.unlink()
     return folder

@@ -1,6 +1,7 @@
 """Writing a folder so that it appears whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import os
@@ -13,7 +14,19 @@ from pathlib import Path
 from etils import epath
 
 from bilm_jax.errors import BilmError
-from bilm_jax.io.paths import PathLike, copy_file, exists, is_remote, list_folder, locate
+from bilm_jax.io.paths import (
+    PathLike,
+    copy_file,
+    exists,
+    file_sizes,
+    is_remote,
+    list_folder,
+    locate,
+)
+
+# gcsfuse refuses to rename a folder of a flat bucket with the first, and other mounts of object
+# stores with the others.
+_NO_RENAMES = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 
 def refuse_existing(out: epath.Path) -> None:
@@ -25,7 +38,7 @@ def refuse_existing(out: epath.Path) -> None:
 def new_folder(out: PathLike, manifest: str | None = None) -> Iterator[Path]:
     """A scratch folder whose files become `out` only if the block succeeds.
 
-    gs:// cannot rename a folder, so there the file `manifest`, which readers require, goes last.
+    A bucket cannot rename a folder, so there the file `manifest`, which readers require, goes last.
     """
     target = locate(out)
     refuse_existing(target)
@@ -42,14 +55,32 @@ def new_folder(out: PathLike, manifest: str | None = None) -> Iterator[Path]:
     try:
         yield draft
         refuse_existing(target)
-        if is_remote(target):
-            for file in sorted(draft.iterdir(), key=lambda file: file.name == manifest):
-                copy_file(file, target / file.name)
-        else:
-            draft.replace(Path(target).resolve())
+        if is_remote(target) or not _renamed(draft, Path(target).resolve()):
+            names = sorted(file_sizes(epath.Path(draft)), key=lambda name: name == manifest)
+            for name in names:
+                copy_file(draft / name, target / name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         held.close()
+
+
+def can_rename_folders(parent: Path) -> bool:
+    """Tries it with a folder that is not empty, since gcsfuse does rename an empty one."""
+    with tempfile.TemporaryDirectory(prefix=".probe-", dir=parent) as scratch:
+        inner = Path(scratch, "before", "inner")
+        inner.mkdir(parents=True)
+        (inner / "file").touch()
+        return _renamed(inner.parent, Path(scratch, "after"))
+
+
+def _renamed(folder: Path, target: Path) -> bool:
+    try:
+        folder.replace(target)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+        return False
+    return True
 
 
 def _hold(folder: Path) -> int:

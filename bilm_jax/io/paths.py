@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etils import epath
+from etils.epath import gpath
 
 from bilm_jax.errors import BilmError
 from bilm_jax.io.retries import retried
@@ -28,7 +29,7 @@ def locate(path: PathLike) -> epath.Path:
     """An absolute local path or a gs:// one. Any other scheme is refused."""
     text = os.fspath(path)
     if is_remote(text):
-        _disable_listing_cache()
+        _set_up_gcs()
         return epath.Path(text)
     if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
         raise BilmError(
@@ -58,7 +59,11 @@ def exists(path: PathLike) -> bool:
 def list_folder(folder: epath.Path) -> list[epath.Path]:
     """What a folder holds directly. A missing folder holds nothing."""
     try:
-        return sorted(folder.iterdir())
+        if not is_remote(folder):
+            return sorted(folder.iterdir())
+        paths = (epath.Path(f"gs://{name}") for name in gcs().ls(str(folder)))
+        # The Cloud console and gcsfuse give a folder a placeholder object, listed as the folder.
+        return sorted(path for path in paths if path != folder)
     except FileNotFoundError:
         return []
 
@@ -113,6 +118,8 @@ def copy_file(source: PathLike, target: PathLike) -> None:
     if is_remote(source) and is_remote(target):
         gcs().cp_file(os.fspath(source), os.fspath(target))  # within the service
         return
+    if not is_remote(target):
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
     with locate(source).open("rb") as reader, locate(target).open("wb") as writer:
         shutil.copyfileobj(reader, writer, 16 << 20)
 
@@ -120,15 +127,20 @@ def copy_file(source: PathLike, target: PathLike) -> None:
 def gcs() -> "GCSFileSystem":
     import fsspec
 
-    _disable_listing_cache()
+    _set_up_gcs()
     return fsspec.filesystem("gcs")
 
 
-def _disable_listing_cache() -> None:
-    """With its cache, gcsfs (which epath and Orbax also use) never sees other processes' files."""
+def _set_up_gcs() -> None:
+    """Makes epath, and so Orbax, reach gs:// as we do."""
     import fsspec.config
 
+    # With its cache, gcsfs never sees other processes' files.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    # Wherever TensorFlow is installed, epath prefers its client, whose errors are no `OSError`.
+    if os.environ.get("EPATH_USE_TF") != "0":
+        os.environ["EPATH_USE_TF"] = "0"
+        gpath._is_tf_installed.cache_clear()
 
 
 def sha256(path: Path) -> str:

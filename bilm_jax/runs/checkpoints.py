@@ -7,6 +7,8 @@ was read and found wrong counts as damage: a failure to read proves nothing.
 import re
 import uuid
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,16 +19,22 @@ from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 from pydantic import TypeAdapter, ValidationError
 
 from bilm_jax.errors import BilmError, DamagedError, UnavailableError
+from bilm_jax.io.folders import can_rename_folders
 from bilm_jax.io.manifests import check_stamp, digest, stamp
-from bilm_jax.io.paths import copy_file, file_sizes, is_remote, list_folder, read_file
+from bilm_jax.io.paths import copy_file, exists, file_sizes, list_folder, replace_file
 from bilm_jax.io.retries import causes, first_line, retried, tensorstore_status, transient_cause
+from bilm_jax.runs import metadata_files
 from bilm_jax.runs.checksums import checksums
 from bilm_jax.runs.run import COMMIT_FILE, Run
-from bilm_jax.runtime.processes import gather
+from bilm_jax.runtime.processes import gather, is_leader
 
 _CHUNK_BYTES = 32 << 20
 _IN_FLIGHT_BYTES = 1 << 30
 _DAMAGE_STATUSES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")  # corrupt, missing, truncated
+_HANDLERS = {
+    "arrays": "orbax.checkpoint.experimental.v1._src.handlers.pytree_handler.PyTreeHandler"
+}
+_PARSING_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -53,14 +61,27 @@ class Checkpoints:
         context.memory.write_concurrent_bytes = max(
             _IN_FLIGHT_BYTES, *(x.nbytes + 1 for x in arrays.values())
         )
+        if not gather(is_leader() and self._renames_folders)[0]:
+            context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
         _align_operation_ids()
         with context:
-            return ocp.save_checkpointables_async(
+            saving = ocp.save_checkpointables_async(
                 self.path(step), {"arrays": dict(arrays)}, custom_metadata=stamped
-            ).result
+            )
+
+        def wait() -> None:
+            saving.result()
+            if ocp.multihost.process_index() == 0:  # the process that has written the metadata
+                metadata_files.write_checksums(self.path(step))
+
+        return wait
 
     def metadata(self, step: int) -> dict[str, Any]:
-        stored = self._read_json(step, "_CHECKPOINT_METADATA").get("custom_metadata")
+        verified = metadata_files.verify_checksums(self.path(step))
+        description = self._read_json(step, "_CHECKPOINT_METADATA")
+        stored = description.get("custom_metadata")
+        if not verified and not _is_of_version_1(description):
+            raise DamagedError(f"{self.path(step)}: _CHECKPOINT_METADATA has been changed.")
         stamped = check_stamp("checkpoint", stored, self.path(step))
         content = stamped.get("content")
         if digest(content) != stamped.get("sha256"):
@@ -88,21 +109,21 @@ class Checkpoints:
 
     def set_aside(self, step: int) -> epath.Path:
         target = self.folder / f"{step}.damaged-{uuid.uuid4().hex[:6]}"
-        if is_remote(target):
+        if self._renames_folders:
+            self.path(step).rename(target)
+        else:
             for name in file_sizes(self.path(step)):
                 copy_file(self.path(step) / name, target / name)
             self.delete(step)
-        else:
-            self.path(step).rename(target)
         return target
 
     def delete(self, step: int) -> None:
         """Unmarks the checkpoint before deleting it, so that no half-deleted one is restored."""
         path = self.path(step)
-        if is_remote(path):
-            retried((path / COMMIT_FILE).unlink)(missing_ok=True)
-        else:
+        if self._renames_folders:
             path = path.rename(self.folder / f"{step}.deleting")
+        else:
+            retried((path / COMMIT_FILE).unlink)(missing_ok=True)
         retried(path.rmtree)()
 
     def clear_unfinished(self) -> None:
@@ -117,14 +138,19 @@ class Checkpoints:
         folders = (x for x in list_folder(self.folder) if x.name.split(".")[0] == str(step))
         return sum(sum(file_sizes(folder).values()) for folder in folders)
 
+    @cached_property
+    def _renames_folders(self) -> bool:
+        """Where that is impossible, the run is marked, so that readers look for commit files."""
+        if self._run.needs_commit_files():
+            return False
+        if can_rename_folders(Path(self._run.path)):
+            return True
+        replace_file(self._run.no_renames_marker, b"")
+        return False
+
     def _read_json(self, step: int, name: str) -> dict[str, Any]:
-        """Orbax does not tell a damaged metadata file from one that it cannot reach."""
         try:
-            stored = read_file(self.path(step) / name)
-        except FileNotFoundError:
-            raise DamagedError(f"{self.path(step)} has lost its file {name}.") from None
-        try:
-            return _OBJECT.validate_json(stored)
+            return _OBJECT.validate_json(metadata_files.read_metadata_file(self.path(step), name))
         except ValidationError:
             raise DamagedError(f"{self.path(step)}: {name} is not a JSON object.") from None
 
@@ -139,7 +165,7 @@ class Checkpoints:
         try:
             with context:
                 return ocp.load_checkpointables(self.path(step), {"arrays": wanted})["arrays"]
-        except (KeyError, ValueError) as error:  # Orbax wraps every failure in one of these
+        except _PARSING_ERRORS as error:  # Orbax also wraps its storage's errors in these
             for cause in causes(error):
                 # TensorStore gives no status for bytes that it has read and cannot decode.
                 if tensorstore_status(cause) in _DAMAGE_STATUSES or "Error decoding" in str(cause):
@@ -149,7 +175,10 @@ class Checkpoints:
                 if no_arrays or isinstance(cause, FileNotFoundError | NotADirectoryError):
                     # The metadata was there a moment ago, so Orbax has hidden another error.
                     raise OSError(first_line(cause)) from None
-            raise
+            if transient_cause(error) or exists(self.path(step) / metadata_files.CHECKSUMS_FILE):
+                raise
+            # The metadata has no checksums, and Orbax cannot make sense of it.
+            raise DamagedError(f"{self.path(step)} cannot be read ({first_line(error)}).") from None
 
 
 def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException:
@@ -166,6 +195,13 @@ def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException
             f"{path} could not be written ({first_line(transient)}). Earlier checkpoints are whole."
         )
     return error
+
+
+def _is_of_version_1(description: Mapping[str, Any]) -> bool:
+    """Checks two fields whose damage would pass for an outage, or for a later release's work."""
+    stamped = description.get("custom_metadata")
+    version = stamped.get("version") if isinstance(stamped, dict) else None
+    return description.get("item_handlers") == _HANDLERS and version == 1
 
 
 def _align_operation_ids() -> None:

@@ -104,6 +104,7 @@ class Run:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.status = self.path / "status.json"
+        self.no_renames_marker = self.path / ".no-folder-renames"
 
     def exists(self) -> bool:
         return exists(self.path / MANIFEST)
@@ -163,11 +164,16 @@ class Run:
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, in order."""
+        renamed_when_whole = not self.needs_commit_files()
         return sorted(
             int(path.name)
             for path in list_folder(self.checkpoints)
-            if path.name.isdecimal() and (not is_remote(path) or exists(path / COMMIT_FILE))
+            if path.name.isdecimal() and (renamed_when_whole or exists(path / COMMIT_FILE))
         )
+
+    def needs_commit_files(self) -> bool:
+        """Where folders cannot be renamed, only a commit file shows that a checkpoint is whole."""
+        return is_remote(self.path) or exists(self.no_renames_marker)
 
     def read_metrics(self) -> list[Record]:
         """Leaves out a last line that a kill cut short and, with a warning, any other stray one."""

@@ -1,7 +1,6 @@
 """Text from TensorFlow Datasets, in either of its file formats, without TensorFlow."""
 
 import contextlib
-import os
 import struct
 import sys
 from collections.abc import Iterator
@@ -84,7 +83,6 @@ class Dataset:
 
 def _find(text: str) -> tuple["DatasetBuilder", str]:
     """The last part of the name is a split, unless the dataset has a config of that name."""
-    os.environ.setdefault("NO_GCE_CHECK", "true")  # Google's clients would probe a metadata server
     import tensorflow_datasets as tfds
 
     name = text.removeprefix("tfds:")

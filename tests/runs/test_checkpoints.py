@@ -2,6 +2,7 @@ import errno
 import grp
 import itertools
 import os
+import random
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from orbax.checkpoint import v1 as ocp
 from bilm_jax.errors import DamagedError
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.checksums import checksums
+from bilm_jax.runs.metadata_files import CHECKSUMS_FILE
 from bilm_jax.runs.opening import open_model
 from bilm_jax.runs.run import Run
 from tests import reference, tiny
@@ -63,14 +65,75 @@ def flip_manifest(step):
 @pytest.mark.parametrize(
     "damage", [lose_data, lose_metadata, truncate_index, misspell_index, flip_manifest]
 )
-def test_each_kind_of_damage_is_known_for_what_it_is(trained, tmp_path, damage):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_each_kind_of_damage_is_known_for_what_it_is(trained, tmp_path, damage, has_checksums):
     run = shutil.copytree(trained, tmp_path / "run")
+    if not has_checksums:
+        (run / "checkpoints/20" / CHECKSUMS_FILE).unlink()
     damage(run / "checkpoints/20")
     with pytest.raises(DamagedError, match="checkpoints/20"):
         open_model(run)
 
 
-@pytest.mark.parametrize("damage", [flip_a_weight, truncate_data, change_metadata])
+def flipped_metadata(step, flips):
+    """Yields while one bit of one metadata file is flipped, `flips` times for each file."""
+    chance = random.Random(0)
+    for path in sorted(x for x in step.rglob("*") if x.is_file() and x.parent.name != "d"):
+        sound = path.read_bytes()
+        for position in chance.sample(range(len(sound)), min(flips, len(sound))):
+            changed = bytearray(sound)
+            changed[position] ^= 1 << chance.randrange(8)
+            path.write_bytes(changed)
+            yield f"{path.name}: {bytes(changed[max(0, position - 20) : position + 20])}"
+        path.write_bytes(sound)
+
+
+def test_any_changed_byte_of_the_metadata_is_damage(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    changed = set()
+    for change in flipped_metadata(run / "checkpoints/20", 30):
+        changed.add(change.partition(":")[0])
+        with pytest.raises(DamagedError, match="checkpoints/20"):
+            open_model(run)
+    assert {"_CHECKPOINT_METADATA", "_METADATA", "_sharding", CHECKSUMS_FILE} < changed
+
+
+@pytest.mark.parametrize("flips", [5, pytest.param(150, marks=pytest.mark.drill)])
+def test_metadata_of_an_earlier_release_is_damaged_or_gives_the_same_weights(
+    trained, tmp_path, short_pauses, flips
+):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "checkpoints/20" / CHECKSUMS_FILE).unlink()
+    expected = open_model(run).weights
+    outcomes = set()
+    for _ in flipped_metadata(run / "checkpoints/20", flips):
+        try:
+            tiny.assert_same_bits(open_model(run).weights, expected)
+            outcomes.add("sound")
+        except DamagedError:
+            outcomes.add("damaged")
+    assert outcomes == {"sound", "damaged"}
+
+
+def misspell_a_field(step):
+    path = step / "arrays/_METADATA"
+    path.write_text(path.read_text().replace("key_type", "key_typo", 1))
+
+
+def test_an_earlier_releases_checkpoint_that_orbax_cannot_parse_is_set_aside(
+    trained, corpus, bilm, tmp_path
+):
+    run = shutil.copytree(trained, tmp_path / "run")
+    misspell_a_field(run / "checkpoints/20")
+    (run / "checkpoints/20" / CHECKSUMS_FILE).unlink()
+    result = bilm(*tiny.train_arguments(corpus, run))
+    assert result.code == 0 and "Resuming from step 15" in result.err, result.err
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_weight, truncate_data, change_metadata, misspell_a_field],
+)
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
     trained, corpus, bilm, tmp_path, damage
 ):

@@ -6,6 +6,7 @@ import shutil
 import time
 
 import pytest
+from etils.epath import gpath
 
 from bilm_jax.io.paths import locate
 from bilm_jax.runs.checkpoints import Checkpoints
@@ -43,6 +44,52 @@ def test_what_another_process_writes_is_seen_at_once(bucket, trained):
     assert run.steps() == [10, 15, 20] and read_status(run)["state"] == "finished"
     assert json.loads(locate(run.status).read_bytes())["state"] == "finished"  # as Orbax reads
     assert Checkpoints(run).bytes_written(20) == Checkpoints(Run(trained)).bytes_written(20) > 0
+
+
+def test_folders_made_in_the_console_count_as_empty(bucket, trained, corpus, bilm, tmp_path):
+    for name in ("corpus", "run", "run/checkpoints", "export"):
+        bucket.make_folder(name)
+    assert bilm("prepare", reference.HELDOUT, "--out", "gs://bucket/corpus").code == 0
+    bucket.make_folder("new")
+    assert bilm(*tiny.train_arguments(corpus, "gs://bucket/new", "train.steps=5")).code == 0
+
+    bucket.upload(trained, "run")
+    for folder in ("10", "10/arrays", "20", "20/arrays", "20/arrays/d"):
+        bucket.make_folder(f"run/checkpoints/{folder}")
+    result = bilm(*tiny.train_arguments(corpus, RUN, "train.steps=25", "checkpoint.keep=1"))
+    assert result.code == 0 and "Resuming from step 20" in result.err, result.err
+    assert bucket.steps("run") == [25] and not bucket.names("run/checkpoints/10")
+    assert bilm("export", RUN, "--out", "gs://bucket/export").code == 0
+    assert bilm("export", "gs://bucket/export", "--out", tmp_path / "local").code == 0
+
+
+def test_a_bucket_is_not_reached_through_tensorflow(bucket, corpus, bilm, tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("raise AssertionError('epath chose tf.io.gfile')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", lambda name: False)  # it would ask Google
+    gpath._is_tf_installed.cache_clear()
+    assert corpus.exists() and locate(corpus).exists() and gpath._is_tf_installed()
+    result = bilm(*tiny.train_arguments(corpus, RUN, "train.steps=5"))
+    assert result.code == 0 and bucket.steps("run") == [5], result.err
+
+
+@pytest.mark.processes
+def test_a_google_vm_keeps_its_credentials_after_reading_tfds(bucket, tmp_path, monkeypatch):
+    """Every metadata address leads to the stand-in, on loopback."""
+    for name in ("NO_GCE_CHECK", "FSSPEC_GCS", "GOOGLE_APPLICATION_CREDENTIALS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))  # so that a developer's own login is not used
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tiny.FIXTURES / "tfds"))
+    bucket.is_private = True
+    script = f"""
+import bilm_jax
+bilm_jax.prepare("tfds:notes_tfrecord", "{tmp_path}/local", text_field="body")
+bilm_jax.prepare("{reference.HELDOUT}", "gs://bucket/corpus")
+"""
+    process = tiny.spawn([], tmp_path / "log", prefix=("-c", script))
+    assert process.wait(120) == 0, (tmp_path / "log").read_text()
+    assert "corpus/corpus.json" in bucket.names()
 
 
 @pytest.mark.parametrize("damage", ["truncate_data", "lose_data"])
