@@ -18,7 +18,7 @@ from benchmarks.material import Material
 from benchmarks.results import Row, add_material_arguments, collect
 from benchmarks.turns import Worker, module, steps_per_second
 from bilm_jax.config.loading import load_config
-from bilm_jax.runs.run import Run, perplexities
+from bilm_jax.runs.run import Run
 
 STAGES = ["step", "loop", "pytorch", "plain_jax", "model"]
 _LOGGED = 50
@@ -73,7 +73,7 @@ class Suite:
         run, _ = self._train("model", epochs, "eval.every_steps=1000", "checkpoint.keep=1")
         records = run.read_metrics()
         minutes = max(record.get("elapsed_s", 0) for record in records) / 60
-        yield {"task": "a model", "minutes": minutes, "perplexities": perplexities(records)}
+        yield {"task": "a model", "minutes": minutes, "perplexities": run.perplexities()}
 
     def _peer(self, name: str) -> Row:
         options = self.material.bilm_tf_options("gpu", self.config, self.arguments.words)

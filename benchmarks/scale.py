@@ -70,7 +70,7 @@ def measure_batches(path: Path, preset: str, devices: int) -> dict[str, float]:
     )
     corpus, tokens = open_corpus(path), config.train.tokens_per_step
     batches = Batches(data := Mixture.of(corpus, config), config, mesh)
-    epoch = data.course.steps_per_epoch
+    epoch = data.data_order.steps_per_epoch
     first = 8 * epoch + epoch * 8 // 10  # far into the ninth epoch
     batches.at(first)
     result = {"open_and_seek_s": time.perf_counter() - began}

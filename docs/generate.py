@@ -18,13 +18,14 @@ from bilm_jax.inference.export import Export
 from bilm_jax.tasks.finetune import FinetuneResult
 from bilm_jax.tasks.scores import Assessment
 from bilm_jax.tasks.task_model import Classified, Tagged, TaskModel
+from bilm_jax.training.hooks.interface import LiveRun
 from bilm_jax.training.policy import TrainResult
 
 NOTICE = "<!-- `make docs` writes this page from the docstrings. Edit those instead. -->"
 SECTIONS = {
     "Training": [
         *(bilm_jax.prepare, CorpusReport, bilm_jax.load_config, bilm_jax.Config),
-        *(bilm_jax.train, TrainResult, bilm_jax.export, Export),
+        *(bilm_jax.train, TrainResult, LiveRun, bilm_jax.export, Export),
     ],
     "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation],
     "Task models": [
@@ -36,6 +37,7 @@ SECTIONS = {
 }
 METHODS = {
     bilm_jax.Model: ["layers", "dim", "tokenize", "embed", "iter_embed", "score", "evaluate"],
+    LiveRun: ["step", "metrics", "model", "save", "stop"],
     TaskModel: ["predict", "evaluate"],
     bilm_jax.Elmo: ["__init__", "__call__", "layers", "penalty"],
     bilm_jax.ScalarMix: ["__init__", "__call__", "weights", "penalty"],

@@ -6,6 +6,7 @@ import numpy as np
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
 from bilm_jax.parallel.table import TableLayout
+from bilm_jax.training.policy import Flags
 from bilm_jax.training.step.batches import assemble
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
@@ -31,7 +32,7 @@ class Stepper:
         batch = assemble(self.shape, step, np.arange(inputs.shape[2]), inputs, targets, draw)
         shared = spellings, Hyperparameters.of(self.shape.config)
         shared = jax.tree.map(lambda x: replicate(self.mesh, x), shared)
-        flags = np.zeros((self.shape.devices, 4), np.int32)
+        flags = np.zeros((self.shape.devices, len(Flags())), np.int32)
         return from_local(self.mesh, batch), *shared, from_local(self.mesh, flags)
 
     def take(self, batch):

@@ -106,7 +106,7 @@ def test_each_key_of_a_manifest_without_a_checksum(name, tmp_path):
 
     def run_content(folder):
         run = Run(folder)
-        return run.read().course.total_steps, run.tokenizer(), run.vocabulary().words
+        return run.read().data_order.total_steps, run.tokenizer(), run.vocabulary().words
 
     read = (READERS | {"run": run_content}).get(kind, model_content)
     trees = without_each_key(json.loads((tmp_path / name).read_text()))

@@ -23,7 +23,7 @@ from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runtime import devices
 from bilm_jax.training.policy import Flags
-from bilm_jax.training.settings import settle
+from bilm_jax.training.start.settings import resolve
 from bilm_jax.training.step.batches import Batches
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
@@ -37,7 +37,7 @@ with devices.xla_flags("bfloat16"):
     jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags by its first compilation
 config, corpus = load_config(sys.argv[1], sys.argv[3:]), open_corpus(sys.argv[2])
 device, mesh = jax.devices()[0], make_mesh(jax.devices()[:1])
-config = settle(config, (data := Mixture.of(corpus, config)).course.total_steps)
+config = resolve(config, (data := Mixture.of(corpus, config)).data_order.total_steps)
 layout = StateLayout(config, TableLayout(mesh, len(corpus.vocabulary)))
 source = Batches(data, config, mesh)
 flags, default = from_local(mesh, np.array([Flags()], np.int32)), compute_for(device, "bfloat16")

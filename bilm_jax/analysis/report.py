@@ -21,7 +21,8 @@ from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
-from bilm_jax.runs.run import Run, RunRecord
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
 from bilm_jax.text.benchmark import read_recipe
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ def _differences(histories: Sequence[History]) -> dict[str, list[object]]:
     """Returns each run's value for the settings and the data in which the runs differ."""
 
     def settings(record: RunRecord) -> Settings:
-        shares = (share for share in record.course.shares if share.weight)
+        shares = (share for share in record.data_order.components if share.weight)
         data = ", ".join(f"{x.name} ({x.fingerprint[:6]}) {x.weight:g}" for x in shares)
         return {"data": data} | settings_of(record.config)
 
@@ -120,7 +121,7 @@ def read_history(path: PathLike, name: str) -> History:
 
     def evaluated(key: str) -> Curve:
         rows = [record for record in records if key in record]
-        tokens = np.array([stored.course.tokens(row["step"]) for row in rows], float)
+        tokens = np.array([stored.data_order.tokens(row["step"]) for row in rows], float)
         start = [] if stored.parent else [0]  # a branch's clock goes on from its parent's
         seconds = np.interp(tokens, [*start, *loss.tokens], [*start, *loss.seconds])
         return Curve(tokens, seconds, column(rows, key))

@@ -102,7 +102,7 @@ def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         "config",
         nargs="?" if optional else None,
         metavar="CONFIG",
-        help="a preset's name, a YAML file or a bilm-tf options.json",
+        help="a preset's name, a YAML file, a bilm-tf options.json or a run's folder",
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting"

@@ -21,7 +21,7 @@ def add_commands(commands: "shared.Commands") -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     from bilm_jax.corpus.store import MANIFEST, open_corpus
-    from bilm_jax.runs.run import Run, perplexities
+    from bilm_jax.runs.run import Run
 
     data, run, export = (locate(arguments.out) / x for x in ("corpus", "run", "export"))
     print("1. Preparing the State of the Union addresses (public domain)", flush=True)
@@ -35,7 +35,7 @@ def _run(arguments: argparse.Namespace) -> int:
     result = bilm_jax.train("demo", data, run, take_over_process=True)
     if result.state != "finished":
         return EXIT_CODES[result.state]
-    curve = " > ".join(f"{x:.0f}" for x in perplexities(Run(run).read_metrics()).values())
+    curve = " > ".join(f"{x:.0f}" for x in Run(run).perplexities().values())
     print(f"Held-out perplexity: {curve}, against the unigram model's {unigram:.0f}")
 
     print(f"\n3. Exporting to {export}", flush=True)

@@ -11,6 +11,7 @@ from bilm_jax.errors import BilmError, Exit
 EXIT_CODES = {
     "finished": Exit.DONE,
     "diverged": Exit.DIVERGED,
+    "stopped": Exit.INTERRUPTED,  # launchers do not restart it
     "preempted": Exit.PREEMPTED,
     "interrupted": Exit.INTERRUPTED,
 }
@@ -61,7 +62,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
-    from bilm_jax.training.settings import TrainArguments
+    from bilm_jax.training.start.arguments import TrainArguments
     from bilm_jax.training.train import doctor
 
     found = doctor(TrainArguments(**train_options(arguments)))

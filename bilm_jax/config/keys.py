@@ -13,7 +13,7 @@ from bilm_jax.io.documents import MAX_DEPTH
 
 Settings = dict[str, Any]
 
-LENGTHS = ("train.steps", "train.epochs")
+LENGTHS = ("train.steps", "train.tokens", "train.epochs")
 _FREE_ON_RESUME = (
     *LENGTHS,
     "train.target_perplexity",

@@ -1,4 +1,4 @@
-"""From a preset's name or a file, and `--set` pairs, to a validated `Config`."""
+"""From a preset, a file, a dict or a run, and `--set` pairs, to a validated `Config`."""
 
 import contextlib
 import difflib
@@ -7,18 +7,27 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from bilm_jax.config.bilm_tf import from_options, is_options
 from bilm_jax.config.keys import Settings, flatten, override, settings_of
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
 from bilm_jax.io.documents import parse_json, parse_yaml
-from bilm_jax.io.paths import PathLike, bundled, locate
+from bilm_jax.io.manifests import read_manifest
+from bilm_jax.io.paths import PathLike, bundled, exists, locate
 from bilm_jax.io.placeholders import refuse_placeholder
 
 MAX_CONFIG_BYTES = 100_000
 
-ConfigSource = Config | PathLike
+RUN_MANIFEST = "run.json"
+
+ConfigSource = Config | Mapping[str, Any] | PathLike
 Overrides = Mapping[str, object] | Sequence[str]
+
+
+class _StoredRun(TypedDict):
+    config: Config
 
 
 def preset_names() -> list[str]:
@@ -28,13 +37,14 @@ def preset_names() -> list[str]:
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """Reads and validates a run's settings.
 
-    `source` is a preset's name, a YAML file, a bilm-tf `options.json` or another `Config`.
+    `source` is a preset's name, a YAML file, a dict with such a file's content, a bilm-tf
+    `options.json`, a run's folder or another `Config`.
     `overrides` maps keys to values, or lists `KEY=VALUE` strings as `--set` takes them.
 
     >>> bilm_jax.load_config("mini", {"train.steps": 8}).train.steps
     8
     """
-    config = source if isinstance(source, Config) else _read(os.fspath(source))
+    config = source if isinstance(source, Config) else _build(source)
     origin = "overrides" if isinstance(overrides, Mapping) else "--set"
     return override(config, parse_overrides(overrides), origin)
 
@@ -54,22 +64,46 @@ def parse_overrides(overrides: Overrides) -> Settings:
     return settings
 
 
-def inherited_keys(source: ConfigSource) -> set[str]:
-    """The settings that a file leaves to its `base` preset."""
-    if (
-        isinstance(source, Config)
-        or _is_inline(name := os.fspath(source))
-        or name in preset_names()
-    ):
-        return set()
-    own = flatten(read_mapping(name))
-    return settings_of(Config()).keys() - own.keys() if "base" in own else set()
+def stated_settings(source: ConfigSource) -> tuple[str | None, Settings]:
+    """Returns the preset on which `source` builds, and the settings that it states itself."""
+    if (name := source_name(source)) in preset_names():
+        return name, {}
+    content = content_of(source)
+    base = content.pop("base", None)
+    return base, flatten(content) if base else settings_of(load_config(source))
 
 
-def source_name(source: ConfigSource | None) -> str:
-    if source is None or isinstance(source, Config):
+def content_of(source: ConfigSource) -> dict[str, Any]:
+    """Returns what `source` says, as a config file would say it."""
+    if isinstance(source, Config):
+        return source.model_dump(mode="json")
+    if isinstance(source, Mapping):
+        return dict(source)
+    name = os.fspath(source)
+    if _is_inline(name):
+        content = _parse(name, "The inline config")
+        assert isinstance(content, dict)
+        return content
+    presets = preset_names()
+    if name in presets:
+        return read_mapping(bundled("configs") / f"{name}.yaml")
+    path = locate(name)
+    if exists(path / RUN_MANIFEST):
+        return content_of(read_manifest(path / RUN_MANIFEST, "run", _StoredRun)["config"])
+    if not path.exists() or path.is_dir():
+        nearest = difflib.get_close_matches(name, presets, 1)
+        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise BilmError(
+            f"{name} is neither a file nor a preset ({', '.join(presets)}), nor a run.{hint}"
+        )
+    return read_mapping(path)
+
+
+def source_name(source: ConfigSource) -> str:
+    if isinstance(source, Config | Mapping):
         return "Python"
-    return "the inline config" if _is_inline(name := os.fspath(source)) else name
+    name = os.fspath(source)
+    return "the inline config" if _is_inline(name) else name
 
 
 def read_mapping(path: PathLike) -> dict[str, Any]:
@@ -83,27 +117,19 @@ def read_mapping(path: PathLike) -> dict[str, Any]:
 
 def _is_inline(source: str) -> bool:
     """A launcher spells a config file out as JSON, for hosts that do not have it."""
-    return source.startswith('{"') and source.endswith("}")
+    return source.startswith(('{"', "{}")) and source.endswith("}")
 
 
-def _read(source: str) -> Config:
-    if _is_inline(source):
-        content = _parse(source, "The inline config")
-        assert isinstance(content, dict)
-        return override(Config(), flatten(content), "the inline config")
-    presets = preset_names()
-    path = bundled("configs") / f"{source}.yaml" if source in presets else locate(source)
-    if not path.exists() or path.is_dir():
-        nearest = difflib.get_close_matches(source, presets, 1)
-        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-        raise BilmError(f"{source} is neither a file nor a preset ({', '.join(presets)}).{hint}")
-    content = read_mapping(path)
+def _build(source: ConfigSource) -> Config:
+    name = "the config" if isinstance(source, Mapping) else source_name(source)
+    content = content_of(source)
     if is_options(content):
-        return from_options(content, source)
+        return from_options(content, name)
     base = content.pop("base", None)
+    presets = preset_names()
     if base is not None and base not in presets:
-        raise BilmError(f"{source}: base is {base!r}, but the presets are {', '.join(presets)}.")
-    return override(_read(base) if base else Config(), flatten(content), source)
+        raise BilmError(f"{name}: base is {base!r}, but the presets are {', '.join(presets)}.")
+    return override(_build(base) if base else Config(), flatten(content), name)
 
 
 def _parse(text: str | bytes, origin: str) -> object:

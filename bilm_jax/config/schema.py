@@ -1,16 +1,30 @@
 """Every setting, with its type and range. The defaults are the paper's recipe."""
 
+import re
+from numbers import Real
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Count = Annotated[int, Field(gt=0, lt=2**31, strict=True)]
-Natural = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+
+def _whole_number(value: object) -> object:
+    """Takes 1e5 and NumPy's numbers for integers. YAML 1.1 reads 1e5 as a string."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
+        value = float(value)
+    if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0:
+        return int(value)  # type: ignore[call-overload]
+    return value
+
+
+_WHOLE = BeforeValidator(_whole_number)
+
+Count = Annotated[int, Field(gt=0, lt=2**31, strict=True), _WHOLE]
+Natural = Annotated[int, Field(ge=0, lt=2**31, strict=True), _WHOLE]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Width = Annotated[int, Field(gt=0, le=65_536, strict=True)]
-Depth = Annotated[int, Field(ge=0, le=64, strict=True)]
+Width = Annotated[int, Field(gt=0, le=65_536, strict=True), _WHOLE]
+Depth = Annotated[int, Field(ge=0, le=64, strict=True), _WHOLE]
 Duration = Annotated[float, Field(gt=0, le=1e9)]
 
 MAX_PARAMETERS, MAX_TOKENS_PER_STEP = 10**10, 10**7
@@ -144,12 +158,23 @@ class OptimizerConfig(Section):
     def softmax_learning_rate(self) -> float:
         return self.table_learning_rate or self.learning_rate
 
+    @property
+    def falls_from(self) -> int:
+        """The step at which the rates begin to fall, once `decay_steps` is known."""
+        return self.decay_start + int(self.decay_hold * (self.decay_steps or 0))
+
+    @property
+    def decay_end(self) -> int:
+        return self.decay_start + (self.decay_steps or 0)
+
 
 class TrainConfig(Section):
     steps: Count | None = None
-    """The run's length in steps. Setting it or `train.epochs` replaces the other."""
+    """The run's length in steps. Setting one of the three lengths replaces the others."""
+    tokens: Annotated[int, Field(gt=0, le=10**15, strict=True), _WHOLE] | None = None
+    """The run's length in tokens, rounded up to whole steps."""
     epochs: Duration | None = None
-    """The run's length in epochs of the `--data` corpus; with neither, 10. Unlike bilm-tf's, an
+    """The run's length in epochs of the `--data` corpus; with no length, 10. Unlike bilm-tf's, an
     epoch counts `</S>`."""
     global_batch: Count = 384
     """Batch rows, over all devices."""
@@ -161,25 +186,25 @@ class TrainConfig(Section):
     """A row's chance of starting a step from a zero state, as bilm-tf and AllenNLP do."""
     shuffle: bool = True
     """`false` keeps the sentences in order, so that state carries through documents. Each row then
-    reads its own stretch of the text."""
+    reads its own stretch of the text, and the backward model reads it from its end."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of matmuls: `float32` or `bfloat16`. `auto` is bfloat16 on TPUs and GPUs from Ampere on."""
     target_perplexity: Positive | None = None
     """Stop at the first evaluation that reaches this perplexity."""
     max_minutes: Duration | None = None
-    """Stop when the run's `elapsed_s` reaches this many minutes."""
+    """Stop after this many minutes of training. A branch counts them from its own start."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without a new best held-out perplexity."""
     max_spike_steps: Count | None = 100
     """The run has diverged when its loss stays far above its lowest for this many steps; `null`
     lets it go on."""
     data_offset: Natural = 0
-    """Each step reads the text of this many steps later. A branch sets it to skip some data."""
+    """Skip this many steps' worth of text at the start. A branch does not inherit it."""
     max_skipped_steps: Count = 10
     """The run has diverged when this many steps in a row are not finite."""
     softmax_only_steps: Natural | None = None
     """First steps in which only the softmax learns. `null` means none, unless the `--init-from`
-    model has no softmax."""
+    model has no softmax. The warm-up of the other weights begins after them."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -190,12 +215,15 @@ class TrainConfig(Section):
         return self.epochs or 10
 
     def total_steps(self, steps_per_epoch: int) -> int:
+        if self.tokens:
+            return -(-self.tokens // self.tokens_per_step)
         return self.steps or max(1, round(self.total_epochs * steps_per_epoch))
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
+        given = [key for key in ("steps", "tokens", "epochs") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self
 
     @model_validator(mode="after")

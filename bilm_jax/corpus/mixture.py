@@ -8,18 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bilm_jax.config.schema import Config
-from bilm_jax.corpus.course import Course, Origin, Share
+from bilm_jax.corpus.data_order import Component, DataOrder, Origin
 from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
-from bilm_jax.errors import BilmError
 from bilm_jax.text.characters import Spellings
 
 
 class Mixture:
     """Its word types are the main corpus's, and then those of each other corpus in turn."""
 
-    def __init__(self, corpora: Sequence[Corpus], course: Course, config: Config) -> None:
-        self.corpora, self.course, self.main = corpora, course, corpora[0]
+    def __init__(self, corpora: Sequence[Corpus], data_order: DataOrder, config: Config) -> None:
+        self.corpora, self.data_order, self.main = corpora, data_order, corpora[0]
         self.spellings = Spellings.joined([corpus.train.spellings for corpus in corpora])
         self._firsts = np.cumsum([0, *(len(corpus.train.spellings) for corpus in corpora)])
         self._ids = [self.main.vocabulary.ids(other.vocabulary.words) for other in corpora[1:]]
@@ -28,26 +27,26 @@ class Mixture:
                 corpus.train,
                 config.train,
                 config.seed,
-                course.turns[i],
-                course.origin.places.get(corpus.fingerprint, 0.0),
+                data_order.row_weights[i],
+                data_order.origin.places.get(corpus.fingerprint, 0.0),
             )
             for i, corpus in enumerate(corpora)
-            if course.shares[i].weight
+            if data_order.components[i].weight
         }
 
     @classmethod
     def of(cls, corpus: Corpus, config: Config) -> Self:
         """One corpus, from its start."""
-        share = Share(corpus.location, corpus.fingerprint, corpus.train.targets, 1.0)
-        return cls([corpus], Course(config.train, [share], Origin()), config)
+        component = Component(corpus.location, corpus.fingerprint, corpus.train.targets, 1.0)
+        return cls([corpus], DataOrder(config.train, [component], Origin()), config)
 
     def read(self, step: int, rows: ArrayLike) -> tuple[Ids, Ids]:
         """Returns the input word types and the target ids of some global rows."""
-        rows, windows = np.asarray(rows), self.course.windows(step)
+        rows, windows = np.asarray(rows), self.data_order.windows(step)
         if len(self._readers) == 1:
             inputs, types = self._readers[0].read(windows[0], rows)
             return inputs, self.main.target_ids(types)
-        owners = self.course.owners(step)[rows]
+        owners = self.data_order.owners(step)[rows]
         parts = [
             self._joint(i, np.stack(reader.read(windows[i], rows[owners == i])))
             for i, reader in self._readers.items()
@@ -62,7 +61,7 @@ class Mixture:
         by_corpus = [
             self._joint(i, np.stack(reader.sample(own, count)))
             for i, reader in self._readers.items()
-            for own in [int(np.ceil(rows * self.course.shares[i].weight))]
+            for own in [int(np.ceil(rows * self.data_order.components[i].weight))]
         ]
         return list(np.concatenate(by_corpus, axis=-1))
 
@@ -76,7 +75,7 @@ class Mixture:
         total = np.zeros(len(self.main.vocabulary))
         for i in self._readers:
             ids = self.target_ids(i, np.arange(len(total)))
-            total[ids] += self.course.shares[i].weight * self.corpora[i].frequencies
+            total[ids] += self.data_order.components[i].weight * self.corpora[i].frequencies
         return total
 
     def close(self) -> None:
@@ -91,15 +90,3 @@ class Mixture:
             types < len(ids), ids.take(types, mode="clip"), types + self._firsts[index]
         )
         return joint.astype(np.int32)
-
-
-def check_mixable(main: Corpus, other: Corpus) -> None:
-    if other.tokenizer.pieces != main.tokenizer.pieces:
-        raise BilmError(
-            f"{other.location} and {main.location} differ in their SentencePiece model."
-        )
-    if differing := set(other.vocabulary.words) ^ set(main.vocabulary.words):
-        raise BilmError(
-            f"{other.location} cannot be mixed with {main.location}: {len(differing):,} words are "
-            f"in only one of their vocabularies. Prepare its text with --vocab {main.location}."
-        )

@@ -28,17 +28,17 @@ class RowReader:
         sentences: Sentences,
         train: TrainConfig,
         seed: int,
-        turns: np.ndarray | None = None,
+        row_weights: np.ndarray | None = None,
         epochs_read: float = 0.0,
     ) -> None:
-        """Rows get text in proportion to `turns`, which by default are equal."""
+        """Rows get text in proportion to `row_weights`, which by default are equal."""
         self._sentences, self._unroll, self._seed = sentences, train.unroll, seed
         self._shuffles = train.shuffle
-        turns = np.ones(train.global_batch, np.int64) if turns is None else turns
-        lengths = sentences.targets // train.unroll * turns // turns.sum()
+        row_weights = np.ones(train.global_batch, np.int64) if row_weights is None else row_weights
+        lengths = sentences.targets // train.unroll * row_weights // row_weights.sum()
         self._firsts, self._lengths = running_total(lengths)[:-1], np.maximum(lengths, 1)
         self._read_before = np.round(epochs_read * self._lengths).astype(np.int64)
-        self._used, self.steps_per_epoch = turns > 0, int(lengths.max())
+        self._used, self.steps_per_epoch = row_weights > 0, int(lengths.max())
         self._shuffler = ThreadPoolExecutor(2, "shuffle")
         self._lock = threading.Lock()
         self._epochs: dict[int, list[Future[Stream]]] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, with_config
 from typing_extensions import TypedDict
 
+from bilm_jax.config.keys import flatten
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.text.characters import CHARACTERS
@@ -82,6 +83,10 @@ class StoredModel:
 
     def __post_init__(self) -> None:
         check_finite(self.weights | self.start, self.name)
+
+    @property
+    def trained_in_order(self) -> bool:
+        return flatten(self.history.get("config", {})).get("train.shuffle") is False
 
     def softmax(self) -> tuple[Vocabulary, Arrays]:
         if self.read_softmax is None:

@@ -114,6 +114,11 @@ def _measure(
         ) as bar:
             ids = target_ids(vocabulary, text)
             totals = scorer.total_losses(text, ids, state, streams, progress=bar.update)
+    if not np.isfinite(perplexities(totals, text.targets)).all():
+        raise BilmError(
+            f"{model.name} has no finite perplexity, so it has diverged or is damaged. If it is "
+            "from a run, choose an earlier checkpoint with --step."
+        )
     return Evaluation(
         *perplexities(totals, text.targets),
         perplexity_per_word=perplexities(totals, spaced_words + len(text))[0],

@@ -1,7 +1,7 @@
 """Laying sentences out in rows that are read side by side."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -25,6 +25,8 @@ class Lanes:
     stream: Stream
     starts: np.ndarray
     lengths: np.ndarray
+    backward_stream: Stream | None = None
+    """What the backward model reads, if its sentences come in another order."""
 
     @classmethod
     def in_order(cls, text: Sentences, count: int) -> Self:
@@ -47,9 +49,15 @@ class Lanes:
         bounds = np.cumsum([0, *np.bincount(lanes, sizes).astype(np.int64)])
         return cls._between(text, stream, bounds)
 
+    def backward_from_the_end(self) -> Self:
+        """Has the backward model read each lane of `in_order` from its last sentence on."""
+        firsts = np.searchsorted(self.stream.starts, np.sort(self.starts))
+        lanes = np.split(np.arange(len(self.text), dtype=np.int32), firsts[1:])
+        order = np.concatenate([sentences[::-1] for sentences in lanes])
+        return replace(self, backward_stream=Stream(self.text, order))
+
     def shard(self, index: int, count: int) -> Self:
-        starts, lengths = self.starts[index::count], self.lengths[index::count]
-        return type(self)(self.text, self.stream, starts, lengths)
+        return replace(self, starts=self.starts[index::count], lengths=self.lengths[index::count])
 
     @classmethod
     def _between(cls, text: Sentences, stream: Stream, bounds: np.ndarray) -> Self:

@@ -184,7 +184,8 @@ class Model:
         table = TableLayout(make_mesh(jax.local_devices()), len(vocabulary))
         shards = weights.stored({name: table.place(array) for name, array in arrays.items()})
         softmax = Softmax(shards, len(vocabulary), self.stored.config.lstm.dim)
-        return vocabulary, Scorer(self.reader, FullSoftmax(softmax, table, self.reader.compute))
+        full_softmax = FullSoftmax(softmax, table, self.reader.compute)
+        return vocabulary, Scorer(self.reader, full_softmax, self.stored.trained_in_order)
 
     def _finite(self, results: np.ndarray) -> np.ndarray:
         if not np.isfinite(results).all():

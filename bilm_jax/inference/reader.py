@@ -70,7 +70,10 @@ class WindowReader:
             times = first + np.arange(_SPAN)[:, None]
             real = times < np.pad(lanes.lengths, (0, rows - len(lanes.lengths)))
             positions = (times + np.pad(lanes.starts, (0, rows - len(lanes.starts))))[real]
-            both = [lanes.stream.read(positions, backward) for backward in (False, True)]
+            both = [
+                lanes.stream.read(positions, backward=False),
+                (lanes.backward_stream or lanes.stream).read(positions, backward=True),
+            ]
             types, index = np.unique([p.inputs for p in both], return_inverse=True)
             words, index = self._words(lanes.text.spellings, types), index.reshape(2, -1)
             targets, done = np.stack([p.targets for p in both]), 0

@@ -30,6 +30,9 @@ class _Targets(NamedTuple):
 class Scorer(NamedTuple):
     reader: WindowReader
     softmax: FullSoftmax
+    trained_in_order: bool
+    """Whether the model trained with `train.shuffle=false`. Its backward direction then expects
+    the state of the following sentence, and not that of the one before."""
 
     def total_losses(
         self,
@@ -44,7 +47,11 @@ class Scorer(NamedTuple):
 
         `shard` is (this process, processes): each reads its own streams, and all get the total.
         """
-        lanes, totals, size = Lanes.in_order(text, streams), np.zeros(2), self.softmax.chunk
+        lanes = Lanes.in_order(text, streams)
+        if policy == "carried" and self.trained_in_order:
+            lanes = lanes.backward_from_the_end()
+        totals = np.zeros(2)
+        size = self.softmax.chunk
         chunks = _chunks(self.reader, lanes.shard(*shard), policy, size)
         # The softmax is a collective, so a process that runs out of text keeps calling it.
         busiest = 2 * int(lanes.shard(0, shard[1]).lengths.sum())

@@ -1,5 +1,6 @@
 """The `train` or `doctor` command that a launcher runs, and what every launcher does with it."""
 
+import json
 import logging
 import re
 import shutil
@@ -8,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bilm_jax.config.loading import load_config, preset_names
+from bilm_jax.config.loading import content_of, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import bundled
 from bilm_jax.runtime.signals import Signals
-from bilm_jax.training.settings import TrainArguments
+from bilm_jax.training.start.arguments import TrainArguments
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
 
@@ -40,7 +41,7 @@ class TrainCommand:
         """`portable` spells out a config file, for hosts that do not have it."""
         config = self.config
         if portable and config and config not in preset_names():
-            config = load_config(config).model_dump_json()
+            config = json.dumps(content_of(config))
         options = [
             *(("data", self.data), ("out", self.out), ("init-from", self.init_from)),
             *(("branch-from", self.branch_from), ("step", self.step)),

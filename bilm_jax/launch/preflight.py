@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from bilm_jax.config.loading import load_config
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.opening import is_downloaded
-from bilm_jax.io.paths import exists, gcs, is_remote, locate
+from bilm_jax.io.paths import gcs, is_remote, locate
 from bilm_jax.io.retries import first_line, transient_cause
 from bilm_jax.launch.command import TrainCommand
 from bilm_jax.runs.run import Run
-from bilm_jax.training.settings import check_devices, wanted_record
+from bilm_jax.training.hooks.trackers import require_trackers
+from bilm_jax.training.start.decide import decide_start
+from bilm_jax.training.start.settings import check_devices
 
 _BUCKET_TIMEOUT_S = 20
 
@@ -48,18 +51,27 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
             return False
         return _answers(path) if is_remote(path) else shares_files
 
-    arguments, paths = train.as_given(), [train.data, train.out, train.branch_from, *train.mix]
-    # A branch's settings are its parent's.
+    arguments = train.as_given()
+    paths = [train.data, train.out, train.branch_from, *train.mix]
+    # A run that resumes, and a branch, may take their settings from what cannot be seen.
     config = load_config(train.config or "elmo", train.assignments)
-    known = not train.branch_from
+    is_known = train.config is not None and not train.branch_from
     if all(visible(path) for path in paths if path):
-        config, known = wanted_record(arguments).config, True
-        model = dict(_inputs(train)).get("--init-from")
-        if model and not Run(train.out).steps() and visible(model) and not exists(locate(model)):
-            raise BilmError(f"--init-from {model}: no such model.")
+        model = train.init_from
+        if model and not Run(train.out).steps() and (is_downloaded(model) or not visible(model)):
+            log.warning(f"The model {model} was not checked, since only the job will open it.")
+            overrides = [*train.assignments, "inherit_model=false"]
+            arguments = replace(arguments, init_from=None, overrides=overrides)
+        start = decide_start(arguments)
+        for warning in start.notices.warnings:
+            log.warning(warning)
+        config = start.record.config
+        is_known = True
     elif not train.skip_path_checks:
         log.warning("The corpus and the run were not checked, since they cannot be seen from here.")
-    if devices and known:
+    if shares_files:  # and so this installation
+        require_trackers(config.log)
+    if devices and is_known:
         check_devices(config, devices)
 
 

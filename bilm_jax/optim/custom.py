@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from bilm_jax.optim.optimizer import Optimizer
+from bilm_jax.io.manifests import digest
+from bilm_jax.optim.optimizer import Optimizer, Shapes
 
 STATE_NAME = "optimizer"
 """In a checkpoint, the names of its state's arrays begin with this."""
@@ -22,6 +23,13 @@ def with_custom(optimizer: Optimizer, custom: optax.GradientTransformation) -> O
 
     dense = optax.GradientTransformation(init, update)
     return Optimizer(dense, optimizer.table, has_own_rate=True)
+
+
+def state_digest(custom: optax.GradientTransformation, shapes: Shapes) -> str:
+    """Two optimisers have the same digest if one can go on from the other's checkpoint."""
+    weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    state = jax.tree.leaves_with_path(jax.eval_shape(custom.init, weights))
+    return digest([[jax.tree_util.keystr(path), x.shape, str(x.dtype)] for path, x in state])[:16]
 
 
 def _as_numbers(x: PyTree) -> Array:

@@ -22,14 +22,12 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, config: OptimizerConfig, peak: float, warmup_start: int = 0) -> "Schedule":
         assert config.decay_steps or config.decay_to == 1, "a run fixes its decay when it is made"
-        decay_steps = config.decay_steps or 1
-        held = int(config.decay_hold * decay_steps)
         return cls(
             peak=peak,
             warmup_start=warmup_start,
             warmup_steps=max(config.warmup_steps, 1),
-            decay_start=min(config.decay_start + held, 2**31 - 1),
-            decay_steps=decay_steps - held,
+            decay_start=min(config.falls_from, 2**31 - 1),
+            decay_steps=max(config.decay_end - config.falls_from, 1),
             decay_to=config.decay_to,
             cosine=config.decay_shape == "cosine",
         )

@@ -20,7 +20,7 @@ from bilm_jax.planning.compiled import compile_step, memory_needed
 from bilm_jax.planning.hlo import Collective, Program
 from bilm_jax.planning.targets import Target
 from bilm_jax.text.characters import Spellings
-from bilm_jax.training.settings import check_devices, check_negatives, settle
+from bilm_jax.training.start.settings import check_devices, check_negatives, resolve
 from bilm_jax.training.step.shape import BatchShape, Sampler
 
 BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
@@ -69,7 +69,7 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
     steps_per_epoch = (corpus.train.targets if corpus else BENCHMARK_TOKENS) // tokens
     if not steps_per_epoch:
         raise BilmError("The corpus has fewer tokens than one batch. Lower train.global_batch.")
-    config, vocabulary = settle(config, config.train.total_steps(steps_per_epoch)), BENCHMARK_WORDS
+    config, vocabulary = resolve(config, config.train.total_steps(steps_per_epoch)), BENCHMARK_WORDS
     sample, spellings = _made_up_text(config)
     if corpus:
         sample = RowReader(corpus.train, config.train, config.seed).sample

@@ -1,4 +1,4 @@
-"""One job at a time in a run's folder, and that job's heartbeat.
+"""One job at a time in a run's folder, that job's heartbeat, and requests that it stop.
 
 A file lock ends with its process. Where there are no locks, as on gs://, the heartbeat serves as a
 lease: a new job watches it for a while, and takes over only if it has stopped.
@@ -20,10 +20,11 @@ from pydantic import TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.io.paths import is_remote, read_file, replace_file
+from bilm_jax.io.paths import exists, is_remote, read_file, replace_file
 from bilm_jax.runs.run import Run
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_STOP_FILE = ".stop"  # it names the job, so that it stops no later one
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,32 @@ def read_status(run: Run) -> dict[str, Any]:
         return {}
 
 
+def is_alive(status: dict[str, Any]) -> bool:
+    return status.get("state") == "running" and time.time() - status["time"] <= status["lease_s"]
+
+
+def request_stop(run: Run) -> bool:
+    """Asks the run's job to save and stop, and waits until it has. Returns False if no job is
+    running, or if the job dies first."""
+    asked = None
+    while is_alive(status := read_status(run)):
+        if status.get("job") != asked:  # a launcher may have restarted the job meanwhile
+            asked = status.get("job")
+            replace_file(run.path / _STOP_FILE, str(asked).encode())
+        time.sleep(0.5)
+    return asked is not None and status.get("state") in ("stopped", "finished", "diverged")
+
+
 class Lease:
     def __init__(self, run: Run, lease_s: float) -> None:
-        self._run, self._lock = run, self._take_lock(run)
+        self._run = run
+        self._lock = self._take_lock(run)
+        self.stop_requested = False
         self._beat_s = min(10.0, lease_s / 4)
         before = read_status(run)
         if self._lock is None and before.get("state") == "running":
             self._outwait(before)
+        self._predecessor = before.get("job")
         self.job = uuid.uuid4().hex
         self._status = before | {
             "job": self.job,
@@ -68,8 +88,8 @@ class Lease:
         self._write()
         if self._lock is None:  # if two jobs start at once, the one that wrote last goes on
             time.sleep(2)
-            if (now := read_status(run)).get("job") != self.job:
-                raise _taken(run, now)
+            if self._is_lost():
+                raise _taken(run, read_status(run))
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
@@ -84,7 +104,8 @@ class Lease:
         if self._status["state"] == "running":
             self.update(state="failed")
         with contextlib.suppress(OSError):
-            self._write()
+            if not self._is_lost():
+                self._write()
         if self._lock is not None:
             self._lock.release()
 
@@ -114,13 +135,25 @@ class Lease:
             if now != before:
                 raise _taken(self._run, now)
 
+    def _is_lost(self) -> bool:
+        """Whether another job has taken the run over, which only storage without locks allows."""
+        if self._lock is not None:
+            return False
+        status = read_status(self._run)
+        owner = status.get("job", self.job)
+        # The job that this one took over from may write once more as it leaves.
+        has_left = owner == self._predecessor and status.get("state") != "running"
+        return owner != self.job and not has_left
+
     def _beat(self) -> None:
         while not self._released.wait(self._beat_s):
             try:
-                if self._lock is None and read_status(self._run).get("job", self.job) != self.job:
+                if self._is_lost():
                     log.error(f"Another job has taken over {self._run.path}. Stopping.")
                     os._exit(Exit.BAD_INPUT)
                 self._write()
+                request = self._run.path / _STOP_FILE
+                self.stop_requested = exists(request) and read_file(request) == self.job.encode()
             except OSError as error:  # the storage may be back before the lease runs out
                 log.warning(f"Could not write {self._run.status}: {error}")
 

@@ -1,15 +1,31 @@
 """Opening whatever a MODEL argument names. Only a run needs JAX."""
 
+import os
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+from bilm_jax.config.loading import load_config
+from bilm_jax.config.schema import ModelConfig
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats.opening import is_url, open_export
-from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
+from bilm_jax.text.tokenizers import Tokenizer
 
 WordTokenizer = Literal["whitespace", "words"]
+
+
+class ModelSummary(NamedTuple):
+    """A model without its weights."""
+
+    location: str
+    """For a run, the folder of one checkpoint."""
+    config: ModelConfig
+    tokenizer: Tokenizer
+    history: History
+    has_softmax: bool
 
 
 def open_model(
@@ -27,15 +43,41 @@ def open_model(
     return replace(opened, tokenizer=replace(opened.tokenizer, kind=tokenizer))
 
 
-def _as_stored(model: PathLike, step: int | str | None, options: PathLike | None) -> StoredModel:
-    if not is_url(model):
-        path = locate(model)
-        if path.parent.name == "checkpoints" and step is None and Run(path.parent.parent).exists():
-            path, step = path.parent.parent, path.name
-        if options is None and Run(path).exists():
-            from bilm_jax.runs.run_model import read_run
+def describe_model(model: PathLike) -> ModelSummary:
+    """Unlike `open_model`, this needs no JAX even for a run."""
+    run, wanted = _as_run(model)
+    if run:
+        record = run.read()
+        step = run.choose_step(wanted)
+        location = str(run.checkpoints / str(step))
+        history = record.history(step, None)
+        return ModelSummary(location, record.config.model, run.tokenizer(), history, True)
+    stored = open_export(model)
+    history = stored.history
+    if "epochs_read" not in history and {"corpus", "config", "step"} <= history.keys():
+        # The model is from a run of format 1, which read one corpus from its start.
+        record = RunRecord(load_config(history["config"]), "", history["corpus"])
+        history = {**history, "epochs_read": record.data_order.epochs_read(history["step"])}
+    has_softmax = stored.read_softmax is not None
+    return ModelSummary(os.fspath(model), stored.config, stored.tokenizer, history, has_softmax)
 
-            return read_run(Run(path), step)
+
+def _as_stored(model: PathLike, step: int | str | None, options: PathLike | None) -> StoredModel:
+    run, step = _as_run(model, step)
+    if run and options is None:
+        from bilm_jax.runs.run_model import read_run
+
+        return read_run(run, step)
     if step is not None:
         raise BilmError(f"{model} is not a run, so it has no steps to choose from.")
     return open_export(model, options)
+
+
+def _as_run(model: PathLike, step: int | str | None = None) -> tuple[Run | None, int | str | None]:
+    """Returns the run that `model` names, if any, and the step. A checkpoint names both."""
+    if is_url(model):
+        return None, step
+    path = locate(model)
+    if path.parent.name == "checkpoints" and step is None and Run(path.parent.parent).exists():
+        return Run(path.parent.parent), path.name
+    return (Run(path) if Run(path).exists() else None), step

@@ -1,20 +1,21 @@
 """A run's folder: what it records about itself, read without JAX."""
 
+import contextlib
 import hashlib
 import json
 import logging
+import math
 import re
-from dataclasses import asdict, dataclass, field, fields
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from etils import epath
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
+from bilm_jax.config.loading import RUN_MANIFEST
 from bilm_jax.config.schema import Config
-from bilm_jax.corpus.course import Course, Origin, Share
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.formats.stored_model import Ancestor, CorpusRecord
 from bilm_jax.io.manifests import manifest_text, read_manifest
 from bilm_jax.io.paths import (
     PathLike,
@@ -25,6 +26,7 @@ from bilm_jax.io.paths import (
     read_file,
     replace_file,
 )
+from bilm_jax.runs.record import RunManifest, RunRecord
 from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary, as_lines
@@ -32,70 +34,16 @@ from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary, as_lines
 Record = dict[str, Any]
 """One line of `metrics.jsonl`. Its values are numbers, or None where one was not finite."""
 
-MANIFEST = "run.json"
 COMMIT_FILE = "commit_success.txt"
 # What a folder that is not yet a run may hold: what a launcher or a killed job left there, and the
 # user's own logs, configs and scripts.
-_FORERUNNER = re.compile(
+_ALLOWED_BEFOREHAND = re.compile(
     r"^(\.|status\.json|launch)|(^|[._-])logs?($|[._-])|\.(out|err|ya?ml|sh|sbatch)$", re.IGNORECASE
 )
+_PERPLEXITIES = TypeAdapter(dict[int, FiniteFloat | None])
 _NUMBERS = TypeAdapter(dict[str, int | FiniteFloat | None])
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Mixed:
-    """A corpus that is mixed with the main one. At a weight of 0 it is only evaluated."""
-
-    location: str
-    corpus: CorpusRecord
-    weight: float
-
-
-@dataclass(frozen=True)
-class Parent:
-    run: str
-    step: int
-    learning_rates: list[float]
-    """The parent's peak rates, of the dense weights and of the softmax."""
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    config: Config
-    config_source: str
-    corpus: CorpusRecord
-    init_from: str | None = None
-    source_config: Config | None = None
-    """What the preset or file said, without `--set`. The user's later edits show against it."""
-    mix: list[Mixed] = field(default_factory=list)
-    parent: Parent | None = None
-    lineage: list[Ancestor] = field(default_factory=list)
-    origin: Origin = field(default_factory=Origin)
-    trained_start: bool = True
-    """Whether its models start from a state that training reached. Those of format 1 use zeros."""
-
-    @cached_property
-    def course(self) -> Course:
-        def share(corpus: CorpusRecord, weight: float) -> Share:
-            targets = corpus["report"]["words"] + corpus["report"]["sentences"]
-            return Share(corpus["name"], corpus["fingerprint"], targets, weight)
-
-        main = share(self.corpus, 1 - sum(x.weight for x in self.mix))
-        shares = [main, *(share(x.corpus, x.weight) for x in self.mix)]
-        return Course(self.config.train, shares, self.origin)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Manifest(RunRecord):
-    tokenizer: TokenizerEntry
-    sha256: dict[str, str] = field(default_factory=dict)
-    trained_start: bool = False
-
-    @property
-    def record(self) -> RunRecord:
-        return RunRecord(**{x.name: getattr(self, x.name) for x in fields(RunRecord)})
 
 
 class Run:
@@ -103,21 +51,22 @@ class Run:
         self.path = locate(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.evaluations = self.path / "evaluations.json"
         self.status = self.path / "status.json"
         self.no_renames_marker = self.path / ".no-folder-renames"
 
     def exists(self) -> bool:
-        return exists(self.path / MANIFEST)
+        return exists(self.path / RUN_MANIFEST)
 
     def refuse_other_content(self) -> None:
         if not exists(self.path) or self.exists():
             return
         names = [path.name for path in list_folder(self.path)] if self.path.is_dir() else ["file"]
-        if not all(map(_FORERUNNER.search, names)) and not self.exists():
+        if not all(map(_ALLOWED_BEFOREHAND.search, names)) and not self.exists():
             raise BilmError(f"{self.path} already exists and is not a run. Choose another --out.")
 
     def read(self) -> RunRecord:
-        return read_manifest(self.path / MANIFEST, "run", _Manifest).record
+        return self._manifest().upgraded()
 
     def write(self, record: RunRecord, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         """A resumed run also mends its copies of the corpus's vocabulary and tokenizer."""
@@ -129,18 +78,23 @@ class Run:
         copies = {name: x for name, x in files.items() if x}
         content["tokenizer"] = tokenizer.entry
         content["sha256"] = {name: hashlib.sha256(x).hexdigest() for name, x in copies.items()}
-        for name, wanted in ({MANIFEST: manifest_text("run", content).encode()} | copies).items():
+        for name, wanted in (
+            {RUN_MANIFEST: manifest_text("run", content).encode()} | copies
+        ).items():
             _make_file_hold(self.path / name, wanted)
 
+    def tokenizer_entry(self) -> TokenizerEntry:
+        return self._manifest().tokenizer
+
     def tokenizer(self) -> Tokenizer:
-        manifest = read_manifest(self.path / MANIFEST, "run", _Manifest)
+        manifest = self._manifest()
         tokenizer = Tokenizer.load(self.path, manifest.tokenizer)
         if tokenizer.pieces is not None:
             self._verify(manifest, MODEL_FILE, tokenizer.pieces)
         return tokenizer
 
     def vocabulary(self) -> Vocabulary:
-        manifest = read_manifest(self.path / MANIFEST, "run", _Manifest)
+        manifest = self._manifest()
         words = (vocabulary := Vocabulary.load(self.path)).words
         self._verify(manifest, VOCABULARY_FILE, as_lines(words))
         # A run of format 1 has no checksums. These are the signs of damage that it does allow.
@@ -152,7 +106,10 @@ class Run:
             log.warning(f"{self.path / VOCABULARY_FILE} may have been reordered: markers go first.")
         return vocabulary
 
-    def _verify(self, manifest: _Manifest, name: str, content: bytes) -> None:
+    def _manifest(self) -> RunManifest:
+        return read_manifest(self.path / RUN_MANIFEST, "run", RunManifest)
+
+    def _verify(self, manifest: RunManifest, name: str, content: bytes) -> None:
         if manifest.sha256 and manifest.sha256.get(name) != hashlib.sha256(content).hexdigest():
             raise self._damaged(name)
 
@@ -175,6 +132,36 @@ class Run:
         """Where folders cannot be renamed, only a commit file shows that a checkpoint is whole."""
         return is_remote(self.path) or exists(self.no_renames_marker)
 
+    @contextlib.contextmanager
+    def reading(self, step: int) -> Iterator[None]:
+        """Tells a checkpoint that the run's own job has since deleted from one that is damaged."""
+        try:
+            yield
+        except (DamagedError, OSError):
+            if step in self.steps():
+                raise
+            raise BilmError(
+                f"{self.path} no longer has its checkpoint of step {step}. A run that trains on "
+                "deletes all but its last checkpoint.keep. Open the run again for a newer one. To "
+                "keep a step, export it or set checkpoint.keep_every."
+            ) from None
+
+    def perplexities(self) -> dict[int, float]:
+        """Returns the held-out perplexities by step. They decide which checkpoint is the best, so
+        they stand both in the log and in a file of their own, and either is enough."""
+        try:
+            stored = _PERPLEXITIES.validate_json(read_file(self.evaluations))
+        except (FileNotFoundError, ValidationError):
+            stored = {}
+        for record in self.read_metrics():
+            if "heldout_perplexity" in record:
+                stored[record["step"]] = record["heldout_perplexity"]
+        return {step: stored[step] or math.inf for step in sorted(stored)}  # null was not finite
+
+    def write_perplexities(self, by_step: dict[int, float]) -> None:
+        finite = {step: x if math.isfinite(x) else None for step, x in by_step.items()}
+        _make_file_hold(self.evaluations, _PERPLEXITIES.dump_json(finite))
+
     def read_metrics(self) -> list[Record]:
         """Leaves out a last line that a kill cut short and, with a warning, any other stray one."""
         lines = read_file(self.metrics).splitlines(keepends=True) if exists(self.metrics) else []
@@ -193,7 +180,7 @@ class Run:
         if wanted is None:
             return steps[-1]
         if wanted == "best":
-            if (best := best_step(perplexities(self.read_metrics()), steps)) is None:
+            if (best := best_step(self.perplexities(), steps)) is None:
                 raise BilmError(f"No checkpoint of {self.path} was evaluated, so none is the best.")
             return best
         if str(wanted) not in map(str, steps):
@@ -219,12 +206,6 @@ def _record(line: bytes) -> Record | None:
 def _make_file_hold(path: epath.Path, content: bytes) -> None:
     if not exists(path) or read_file(path) != content:
         replace_file(path, content)
-
-
-def perplexities(records: list[Record]) -> dict[int, float]:
-    """Held-out perplexity by step. One that was not finite is stored as null."""
-    evaluations = (record for record in records if "heldout_perplexity" in record)
-    return {r["step"]: r["heldout_perplexity"] or float("inf") for r in evaluations}
 
 
 def best_step(by_step: dict[int, float], steps: list[int]) -> int | None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from bilm_jax.formats.stored_model import (
     Arrays,
-    History,
     Shape,
     StoredModel,
     dense_shapes,
@@ -18,34 +17,30 @@ from bilm_jax.formats.stored_model import (
 )
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.lease import read_status
-from bilm_jax.runs.run import Run, perplexities
+from bilm_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
 
 
 def read_run(run: Run, wanted: int | str | None) -> StoredModel:
-    record, step, checkpoints = run.read(), run.choose_step(wanted), Checkpoints(run)
-    config, checksums = record.config.model, checkpoints.metadata(step)["checksums"]
+    record = run.read()
+    step = run.choose_step(wanted)
+    checkpoints = Checkpoints(run)
+    config = record.config.model
     table = softmax_shapes(config, record.corpus["report"]["vocabulary"])
+    with run.reading(step):
+        checksums = checkpoints.metadata(step)["checksums"]
 
     def read(kind: str, shapes: Mapping[str, Shape]) -> Arrays:
         wanted = {f"{kind}.{n}": jax.ShapeDtypeStruct(s, "float32") for n, s in shapes.items()}
-        arrays = checkpoints.read(step, wanted)
-        checkpoints.verify(step, arrays, checksums)
+        with run.reading(step):
+            arrays = checkpoints.read(step, wanted)
+            checkpoints.verify(step, arrays, checksums)
         return {name.removeprefix(f"{kind}."): np.asarray(x) for name, x in arrays.items()}
 
     def accumulators() -> Arrays:
         return read("accumulators", dense_shapes(config) | table)
 
-    history: History = {
-        "config": record.config.model_dump(mode="json"),
-        "corpus": record.corpus,
-        "step": step,
-        "heldout_perplexity": perplexities(run.read_metrics()).get(step),
-        "lineage": list(record.lineage),
-        "mix": {x.corpus["name"]: x.weight for x in record.mix if x.weight},
-        "epochs_read": record.course.places(step),
-    }
     if wanted is None and (status := read_status(run)).get("state") == "diverged":
         good = status.get("good_step")
         if good != step:
@@ -58,7 +53,7 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
         config=config,
         weights=read("weights", dense_shapes(config)),
         tokenizer=run.tokenizer(),
-        history=history,
+        history=record.history(step, run.perplexities().get(step)),
         read_softmax=lambda: (run.vocabulary(), read("weights", table)),
         read_accumulators=accumulators if has_adagrad_state(checksums) else None,
         start={name: x[:, :1].copy() for name, x in state.items()},  # any row serves as well

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
-from bilm_jax.runs.lease import read_status
-from bilm_jax.runs.run import Record, Run, perplexities
+from bilm_jax.runs.lease import is_alive, read_status
+from bilm_jax.runs.run import Record, Run
 
 
 class Status(NamedTuple):
@@ -32,9 +32,9 @@ def run_status(path: PathLike) -> Status:
     last: Record = next((record for record in reversed(records) if "loss" in record), {})
     silent_s = max(0.0, time.time() - status["time"]) if status else None
     state = status.get("state", "unknown")
-    if state == "running" and silent_s and silent_s > status["lease_s"]:
+    if state == "running" and not is_alive(status):
         state = "silent"
-    measured = perplexities(records)
+    measured = run.perplexities()
     return Status(
         state=state,
         step=(last | status).get("step", 0),

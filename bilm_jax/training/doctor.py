@@ -18,7 +18,6 @@ from bilm_jax.parallel.mesh import AXIS, REPLICATED
 from bilm_jax.runs.run import Run
 from bilm_jax.runtime import processes
 from bilm_jax.runtime.watchdog import Watchdog
-from bilm_jax.training.job import Job
 from bilm_jax.training.saving import Saver
 from bilm_jax.training.step.state import StateLayout
 
@@ -43,15 +42,14 @@ class Checkup:
     restore_s: float
 
 
-def examine(job: Job) -> Checkup:
+def examine(run: Run, layout: StateLayout, watchdog: Watchdog) -> Checkup:
     """Works in a scratch folder inside the run's, and leaves the run itself as it is."""
-    watchdog, layout = job.watchdog, job.layout
     with watchdog.expect("checking the cluster"):
         own = socket.gethostname(), jax.local_device_count(), jax.local_devices()[0].device_kind
         hosts = [Host(*host) for host in processes.gather(own)]
         parameters = sum(x.size for x in jax.tree.leaves(layout.abstract.model))
         all_reduce_s = _time_all_reduce(layout.table.mesh, parameters)
-        with _scratch_run(job.run) as scratch:
+        with _scratch_run(run) as scratch:
             _check_sharing(scratch, hosts, watchdog.timeout_s)
             storage = _time_checkpoint(scratch, layout, watchdog)
     return Checkup(hosts, 4 * parameters, all_reduce_s, *storage)

@@ -7,7 +7,9 @@ import math
 from dataclasses import dataclass
 
 _MEMORY = 0.95  # of the smoothed loss
-_SPIKE_RATIO, _SPIKE_NATS, _GOOD_NATS = 1.5, 3.0, 0.5
+_SPIKE_RATIO = 1.5
+_SPIKE_NATS = 3.0
+_GOOD_NATS = 0.5
 
 
 @dataclass
@@ -28,11 +30,13 @@ class Health:
         """`guessing` is the loss of a model to which all words are equally likely."""
         spiked = not math.isfinite(loss)
         if not spiked:
-            lowest = loss if self.lowest is None else self.lowest
+            # A run that starts from ruined weights must not take their loss for normal.
+            lowest = min(loss, _SPIKE_RATIO * guessing) if self.lowest is None else self.lowest
             # Text that is read in its own order may turn much harder, but not harder than guessing.
             rise = min(guessing, lowest + _SPIKE_NATS) if shuffled else guessing
             limit = max(_SPIKE_RATIO * lowest, rise)
-            spiked, before = loss > limit, loss if self.smoothed is None else self.smoothed
+            spiked = loss > limit
+            before = loss if self.smoothed is None else self.smoothed
             self.smoothed = _MEMORY * before + (1 - _MEMORY) * min(loss, limit)
             self.lowest = min(lowest, self.smoothed)
             self.spike_steps = max(0, self.spike_steps + (1 if spiked else -1))

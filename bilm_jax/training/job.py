@@ -1,77 +1,132 @@
-"""A job is the processes that train a run together. Here one of them joins it."""
+"""A job is the processes that train a run together. Here one of them joins it, and runs it."""
 
 import contextlib
-import hashlib
 import logging
 import socket
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import jax
 
-from bilm_jax.config.keys import compiled_settings, flatten, override
-from bilm_jax.config.schema import Config
-from bilm_jax.corpus.course import Origin
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import Corpus
-from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import Ancestor, StoredModel
-from bilm_jax.parallel.mesh import make_mesh
-from bilm_jax.parallel.table import TableLayout
+from bilm_jax.errors import BilmError, UnavailableError
+from bilm_jax.io.manifests import digest
 from bilm_jax.runs.lease import Lease, read_status
-from bilm_jax.runs.opening import open_model
-from bilm_jax.runs.run import Run, RunRecord
+from bilm_jax.runs.run import Record, Run
 from bilm_jax.runtime import devices, processes
+from bilm_jax.runtime.signals import Signals
 from bilm_jax.runtime.watchdog import Watchdog
-from bilm_jax.training.settings import check_devices, settle
-from bilm_jax.training.step.state import StateLayout
+from bilm_jax.training.hooks.builtin import add_builtin_hooks
+from bilm_jax.training.hooks.interface import Hook, Hooks
+from bilm_jax.training.loop import run_loop
+from bilm_jax.training.policy import Policy, TrainResult
+from bilm_jax.training.start import corpora
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.branch import recovery_command
+from bilm_jax.training.start.decide import Start, decide_start
+from bilm_jax.training.start.settings import check_devices
+from bilm_jax.training.trainer import Trainer
 from bilm_jax.version import __version__
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Job:
-    run: Run
-    record: RunRecord
-    """Its config is settled."""
-    data: Mixture
-    layout: StateLayout
-    watchdog: Watchdog
-    start: StoredModel | None
-    """The `--init-from` model, which is needed only until the run has a state of its own."""
-
-
 @contextlib.contextmanager
-def join_job(
-    run: Run, record: RunRecord, corpora: Sequence[Corpus], may_exit: bool
-) -> Iterator[Job]:
+def join_job(start: Start, may_exit: bool) -> Iterator[Watchdog]:
     """Unless `may_exit`, the watchdog ends a process only if it holds up others."""
-    cluster, logger = record.config.cluster, logging.getLogger("bilm_jax")
-    processes.join(cluster.timeout_s)
+    config = start.record.config
+    processes.join(config.cluster.timeout_s)
     devices.require_accelerator()
-    watchdog = Watchdog(cluster.timeout_s, has_peers=jax.process_count() > 1)
+    has_peers = jax.process_count() > 1
+    watchdog = Watchdog(config.cluster.timeout_s, has_peers)
     with contextlib.ExitStack() as stack:
-        if may_exit or jax.process_count() > 1:
+        if may_exit or has_peers:
             stack.enter_context(watchdog.running())
         with watchdog.expect("meeting the other processes"):
-            leader = processes.gather(socket.gethostname())[0]
-            if not processes.is_leader():
-                if leader != socket.gethostname():
-                    log.info(f"This is process {jax.process_index()}. The log is on {leader}.")
-                stack.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.ERROR)
-            _check_agreement(record)
-            check_devices(record.config, jax.device_count())
-            job = processes.together(lambda: _make_job(run, record, corpora, watchdog))
-        stack.callback(job.data.close)
-        yield job
+            stack.enter_context(_only_the_leader_logs())
+            _check_processes_agree(start)
+        check_devices(config, jax.device_count())
+        yield watchdog
+
+
+def run_job(
+    arguments: TrainArguments,
+    open_corpus: Callable[[str], Corpus],
+    watchdog: Watchdog,
+    signals: Signals,
+    user_hooks: Sequence[Hook],
+    callbacks: Sequence[Callable[[Record], object]],
+) -> TrainResult:
+    run = Run(arguments.out)
+    with contextlib.ExitStack() as stack:
+        with watchdog.expect("starting up"):
+            # Until it has the lease, a job may only read the run, and another job may change it.
+            lease = stack.enter_context(_leased(run, watchdog.timeout_s))
+            start = processes.together(partial(decide_start, arguments))
+            _check_processes_agree(start)
+            _check_same_kind(run, start)
+            stack.enter_context(_blaming_storage())
+
+            record = start.record
+            opened = corpora.open_all(arguments.data, record, open_corpus)
+            data = Mixture(opened, record.data_order, record.config)
+            stack.callback(data.close)
+            if lease:
+                start.notices.log()
+                run.write(record, data.main.tokenizer, data.main.vocabulary)
+
+            trainer = Trainer(run, start, data, arguments.optimizer, watchdog)
+            stack.callback(trainer.close)
+            policy = Policy(
+                config=record.config,
+                total_steps=record.total_steps,
+                vocabulary=len(data.main.vocabulary),
+                has_heldout=len(data.main.heldout) > 0,
+                baseline_step=start.baseline_step,
+                recovery_command=partial(recovery_command, run, record, data.main.location),
+                signals=signals,
+                position=trainer.first_position,
+                perplexities=_perplexities_until(trainer.first_position.step, run),
+                pauses_to_log=any(processes.gather(bool(user_hooks))),
+            )
+            hooks = Hooks(policy, lambda: trainer.model(policy.position.step, policy.perplexities))
+            if lease:
+                add_builtin_hooks(hooks, stack, run, record, lease, callbacks)
+            hooks.on_log += user_hooks
+            meter = trainer.meter()
+
+        result = run_loop(trainer, policy, meter, hooks)
+        if lease:
+            lease.update(state=result.state, good_step=policy.position.health.good_step)
+    return result
+
+
+def _perplexities_until(step: int, run: Run) -> dict[int, float]:
+    """An earlier job may have evaluated steps that no checkpoint holds."""
+    stored = run.perplexities() if step and processes.is_leader() else {}
+    leaders = processes.gather(list(stored.items()))[0]
+    return {evaluated: perplexity for evaluated, perplexity in leaders if evaluated <= step}
 
 
 @contextlib.contextmanager
-def leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
+def _only_the_leader_logs() -> Iterator[None]:
+    leader = processes.gather(socket.gethostname())[0]
+    logger = logging.getLogger("bilm_jax")
+    level = logger.level
+    if not processes.is_leader():
+        if leader != socket.gethostname():
+            log.info(f"This is process {jax.process_index()}. The log is on {leader}.")
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
     """Process 0 takes the run's lease, and the others check that they can see that it has."""
     lease = processes.together(lambda: Lease(run, lease_s) if processes.is_leader() else None)
 
@@ -94,56 +149,35 @@ def leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
             lease.release()
 
 
-def _make_job(run: Run, record: RunRecord, corpora: Sequence[Corpus], watchdog: Watchdog) -> Job:
-    start = open_model(record.init_from) if record.init_from and not run.steps() else None
-    if start and start.tokenizer.pieces != corpora[0].tokenizer.pieces:
-        raise BilmError(
-            f"{record.init_from} and the corpus do not share their SentencePiece model. Prepare "
-            "the corpus with the model's tokenizer (--sentencepiece-model takes its "
-            "tokenizer.model)."
-        )
-    if start:
-        record = _after(start, record)
-    record = replace(record, config=settle(record.config, record.course.total_steps, start))
-    table = TableLayout(make_mesh(jax.devices()), len(corpora[0].vocabulary))
-    layout = StateLayout(compiled_settings(record.config), table)
-    return Job(run, record, Mixture(corpora, record.course, record.config), layout, watchdog, start)
-
-
-def _after(model: StoredModel, record: RunRecord) -> RunRecord:
-    """Records the `--init-from` model. A corpus that it has read is read on from where it ended."""
-    history = model.history
-    places = history.get("epochs_read", {})
-    if (
-        not places and {"corpus", "config", "step"} <= history.keys()
-    ):  # a model from a run of format 1
-        config = override(Config(), flatten(history["config"]), model.name)
-        places = RunRecord(config, "", history["corpus"]).course.places(history["step"])
-    for share in record.course.shares:
-        if share.weight and share.fingerprint in places:
-            log.info(
-                f"The model has read {places[share.fingerprint]:.2f} epochs of {share.name}. "
-                "This run reads on from there."
-            )
-    name = PurePosixPath(record.init_from or "").name
-    parent = Ancestor(name=name, step=history.get("step"), taken="weights")
-    return replace(
-        record, lineage=[*history.get("lineage", ()), parent], origin=Origin(places=places)
-    )
-
-
-def _check_agreement(record: RunRecord) -> None:
+def _check_processes_agree(start: Start) -> None:
+    record = start.record
     own = {
-        "config": hashlib.sha256(record.config.model_dump_json().encode()).hexdigest(),
-        "corpus": [[share.fingerprint, share.weight] for share in record.course.shares],
-        "parent's step": record.parent and record.parent.step,
+        "config": digest([record.config.model_dump(mode="json"), record.custom_optimizer]),
+        "corpus": [[x.fingerprint, x.weight] for x in record.data_order.components],
+        "parent's step": [ancestor["step"] for ancestor in record.lineage],
         "versions of bilm-jax and JAX": [__version__, jax.__version__],
         "number of devices": jax.local_device_count(),
     }
     first, *others = processes.gather(own)
     for index, other in enumerate(others, 1):
-        if differing := [what for what in own if other[what] != first[what]]:
+        differing = [what for what in own if other[what] != first[what]]
+        if differing:
             raise BilmError(
                 f"Process {index} and process 0 disagree on the {' and the '.join(differing)}. "
                 "Give every host the same command, files and installation."
             )
+
+
+def _check_same_kind(run: Run, start: Start) -> None:
+    if len(set(processes.gather(start.kind))) > 1:
+        raise UnavailableError(f"Not every host sees the checkpoints in {run.checkpoints} yet.")
+
+
+@contextlib.contextmanager
+def _blaming_storage() -> Iterator[None]:
+    """Once the paths have worked, a file that goes missing is no mistake in the command, and a
+    restart may get past it."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UnavailableError(f"A file went missing under the running job: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from bilm_jax.errors import BilmError, DamagedError
+from bilm_jax.errors import BilmError, DamagedError, UnavailableError
 from bilm_jax.runs.checkpoints import Checkpoints, explain_failed_save
 from bilm_jax.runs.run import Run
 from bilm_jax.runtime.processes import gather, is_leader, together
@@ -33,9 +33,12 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
-    def restore(self) -> tuple[TrainState, dict[str, Any]] | None:
+    def clear_unfinished(self) -> None:
         if is_leader():
             self._checkpoints.clear_unfinished()
+        gather(None)  # or a save might begin in a folder that is being removed
+
+    def restore(self) -> tuple[TrainState, dict[str, Any]]:
         damaged: dict[int, DamagedError] = {}
         shapes = self._layout.stored_shapes()
         for step in reversed(gather(self._run.steps())[0]):
@@ -50,14 +53,21 @@ class Saver:
             if damaged:
                 log.warning(f"Going back to the checkpoint of step {step}.")
             return self._layout.from_stored(arrays), metadata
-        if damaged:
-            raise BilmError(
-                f"Every checkpoint is damaged. {damaged[max(damaged)]} Restore "
-                f"{self._run.checkpoints} from a copy, or move it away to start again."
-            )
-        return None
+        if not damaged:
+            raise UnavailableError(f"The checkpoints in {self._run.checkpoints} have gone missing.")
+        raise BilmError(
+            f"Every checkpoint is damaged. {damaged[max(damaged)]} Restore "
+            f"{self._run.checkpoints} from a copy, or move it away to start again."
+        )
 
-    def save(self, state: TrainState, step: int, metadata: dict[str, Any], keep: Keep) -> None:
+    def save(
+        self,
+        state: TrainState,
+        step: int,
+        metadata: dict[str, Any],
+        keep: Keep,
+        before_any_step: bool = False,
+    ) -> None:
         """Returns as soon as `state` may change. Older checkpoints go once this one is whole."""
         self.wait()
         path = self._checkpoints.path(step)
@@ -74,7 +84,8 @@ class Saver:
 
         try:
             with self._watchdog.expect("starting a save"):
-                copy, arrays = self._has_room_for_a_copy, self._layout.to_stored(state)
+                copy = not before_any_step and self._has_room_for_a_copy
+                arrays = self._layout.to_stored(state)
                 wait = self._checkpoints.start_save(step, arrays, metadata, copy)
         except Exception as error:
             raise explain_failed_save(path, error) from error
@@ -104,7 +115,7 @@ class Saver:
 
     @cached_property
     def _has_room_for_a_copy(self) -> bool:
-        """It is decided at the first save, when the step has shown how much memory it needs."""
+        """It is decided once, after a step has shown how much memory it needs."""
         arrays = jax.tree.leaves(self._layout.abstract)
         if (memory := jax.local_devices()[0].memory_stats()) is None:
             return False  # on CPU, Orbax reads the state where it is

@@ -2,24 +2,28 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from bilm_jax.config.loading import ConfigSource, Overrides
-from bilm_jax.corpus.mixture import check_mixable
-from bilm_jax.corpus.store import Corpus, open_corpus
-from bilm_jax.errors import BilmError
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.store import open_corpus
 from bilm_jax.formats.stored_model import count_parameters
 from bilm_jax.io.paths import PathLike
-from bilm_jax.runs.run import Record, Run, RunRecord
+from bilm_jax.runs.run import Record, Run
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.signals import Signals, catch_signals
-from bilm_jax.training.callbacks.trackers import require_trackers
+from bilm_jax.training.hooks.interface import Hook
+from bilm_jax.training.hooks.trackers import require_trackers
 from bilm_jax.training.policy import TrainResult
-from bilm_jax.training.settings import TrainArguments, wanted_record
+from bilm_jax.training.start import corpora
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.decide import decide_start
 
 if TYPE_CHECKING:
+    import optax
+
     from bilm_jax.training.doctor import Checkup
-    from bilm_jax.training.job import Job
 
 _SMALL_MODEL = 20_000_000  # parameters
 
@@ -34,6 +38,8 @@ def train(
     branch_from: PathLike | None = None,
     step: int | str | None = None,
     mix: Mapping[Any, float] | None = None,
+    hooks: Sequence[Hook] = (),
+    optimizer: "optax.GradientTransformation | None" = None,
     callbacks: Sequence[Callable[[Record], object]] = (),
     take_over_process: bool = False,
 ) -> TrainResult:
@@ -41,9 +47,16 @@ def train(
 
     `config` and `overrides` are as for `load_config`. `init_from` names a model whose weights to
     start from. `branch_from` names a run whose whole state and settings to start from, at the
-    checkpoint `step`; `config` may then be `None`. `mix` maps other corpora to their fraction of
-    the tokens. On process 0, each of `callbacks` is called with each object that goes to
+    checkpoint `step`. `config` may be `None` for a branch, and for a run that resumes. `mix` maps
+    other corpora to their fraction of the tokens.
+
+    After each logged step and each evaluation, every process calls each of `hooks` with a
+    `LiveRun`. Process 0 also calls each of `callbacks` with the object that goes to
     `metrics.jsonl`.
+
+    `optimizer` is a whole Optax optimiser with its own learning rate, such as `optax.lion(1e-3)`.
+    It replaces the config's for all weights but the softmax, and gets their clipped gradients as a
+    dict by stored name. Its state is checkpointed, so a call that resumes must pass it again.
 
     By default the process is left as it was, so Ctrl-C raises `KeyboardInterrupt`, and the next
     call resumes from the last checkpoint. `take_over_process=True` acts as `bilm train` does:
@@ -53,49 +66,41 @@ def train(
     >>> result = bilm_jax.train("mini-fast", "corpus", "runs/mini", callbacks=[print])
     """
     arguments = TrainArguments(
-        config, data, out, overrides, init_from, branch_from, step, mix or {}
+        config, data, out, overrides, init_from, branch_from, step, mix or {}, optimizer
     )
-    with (
-        catch_signals() if take_over_process else contextlib.nullcontext(Signals()) as signals,
-        _job(arguments, take_over_process) as job,
-    ):
-        from bilm_jax.training.trainer import run_job
+    with catch_signals() if take_over_process else contextlib.nullcontext(Signals()) as signals:
+        # This first look finds mistakes before anything is written, and says how to set the
+        # process up. The start that counts is decided in `run_job`, under the run's lease.
+        expected = decide_start(arguments)
+        require_trackers(expected.record.config.log)
+        opener = cache(open_corpus)
+        corpora.open_all(data, expected.record, opener)
+        with _process_for(expected.record.config, take_over_process):
+            from bilm_jax.training.job import join_job, run_job
 
-        return run_job(job, signals, callbacks)
+            with join_job(expected, may_exit=take_over_process) as watchdog:
+                return run_job(arguments, opener, watchdog, signals, hooks, callbacks)
 
 
 def doctor(arguments: TrainArguments) -> "Checkup":
     """Checks that this cluster could train that run, and times an all-reduce and a save."""
-    with _job(arguments, take_over_process=True) as job:
+    start = decide_start(arguments)
+    require_trackers(start.record.config.log)
+    corpora.open_all(arguments.data, start.record, open_corpus)
+    with _process_for(start.record.config, take_over_process=True):
         from bilm_jax.training.doctor import examine
+        from bilm_jax.training.job import join_job
+        from bilm_jax.training.trainer import state_layout
 
-        return examine(job)
+        with join_job(start, may_exit=True) as watchdog:
+            return examine(Run(arguments.out), state_layout(start.record, None), watchdog)
 
 
 @contextlib.contextmanager
-def _job(arguments: TrainArguments, take_over_process: bool) -> Iterator["Job"]:
-    record = wanted_record(arguments)
-    config, corpora = record.config, open_corpora(arguments.data, record)
-    require_trackers(config.log)
+def _process_for(config: Config, take_over_process: bool) -> Iterator[None]:
     with devices.xla_flags(config.train.precision, config.cluster.deterministic):
         if take_over_process:
             if count_parameters(config.model) < _SMALL_MODEL:
                 devices.keep_freed_memory()
             devices.use_compilation_cache()
-        from bilm_jax.training.job import join_job
-
-        with join_job(Run(arguments.out), record, corpora, may_exit=take_over_process) as job:
-            yield job
-
-
-def open_corpora(data: PathLike, record: RunRecord) -> list[Corpus]:
-    corpora = [open_corpus(data)]
-    for mixed in record.mix:
-        corpora.append(other := open_corpus(mixed.location))
-        if other.fingerprint != mixed.corpus["fingerprint"]:
-            raise BilmError(
-                f"{mixed.location} is no longer the corpus that this run mixes in. If that one has "
-                f"moved, pass --mix NEW={mixed.weight:g}."
-            )
-        check_mixable(corpora[0], other)
-    return corpora
+        yield

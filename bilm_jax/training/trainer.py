@@ -1,126 +1,126 @@
-"""The device side of training: setting up or resuming the state, and advancing it."""
+"""The device side of training: it holds the state, and steps, saves and evaluates it when asked."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+import time
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from bilm_jax.errors import UnavailableError
-from bilm_jax.formats.stored_model import count_parameters
+from bilm_jax.config.keys import compiled_settings
+from bilm_jax.corpus.mixture import Mixture
+from bilm_jax.formats.stored_model import Arrays, StoredModel, count_parameters
+from bilm_jax.inference.model import Model
 from bilm_jax.inference.reader import WindowReader
 from bilm_jax.inference.scoring import Scorer, perplexities
+from bilm_jax.model.bilm import BiLM
+from bilm_jax.model.weights import named_arrays
 from bilm_jax.ops.compute import training_compute
+from bilm_jax.ops.speed import matmul_rate
 from bilm_jax.parallel.full_softmax import FullSoftmax
-from bilm_jax.parallel.mesh import from_local, replicate
-from bilm_jax.runs import run as runs
+from bilm_jax.parallel.mesh import from_local, make_mesh, replicate
+from bilm_jax.parallel.table import TableLayout
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.processes import gather
-from bilm_jax.runtime.signals import Signals
-from bilm_jax.training.announcements import announce
-from bilm_jax.training.branching import recovery_command
-from bilm_jax.training.callbacks.reporter import Reporter
-from bilm_jax.training.first_state import branch_state, first_state
-from bilm_jax.training.health import Health
-from bilm_jax.training.job import Job, leased
-from bilm_jax.training.loop import Listener, Perplexities, Step, run_loop
-from bilm_jax.training.policy import Facts, Flags, Keep, Policy, Position, TrainResult
+from bilm_jax.runtime.watchdog import Watchdog
+from bilm_jax.training.metrics import Meter, Perplexities, Step
+from bilm_jax.training.policy import Flags, Keep
+from bilm_jax.training.position import Position
 from bilm_jax.training.saving import Saver
+from bilm_jax.training.start.decide import Start
+from bilm_jax.training.start.first_state import first_state
 from bilm_jax.training.step.batches import Batches
-from bilm_jax.training.step.state import TrainState
+from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import StepResult, make_step
 from bilm_jax.training.step.update import Hyperparameters
 
 log = logging.getLogger(__name__)
 
 
-def run_job(
-    job: Job, signals: Signals, callbacks: Sequence[Callable[[runs.Record], object]]
-) -> TrainResult:
-    record, main = job.record, job.data.main
-    with contextlib.ExitStack() as stack:
-        with job.watchdog.expect("starting up"):
-            lease = stack.enter_context(leased(job.run, record.config.cluster.timeout_s))
-            stack.enter_context(_blaming_storage())
-            if lease:
-                announce(job.run, record, main.location)
-                job.run.write(record, main.tokenizer, main.vocabulary)
-            facts = Facts(
-                total_steps=record.course.total_steps,
-                vocabulary=len(main.vocabulary),
-                has_heldout=len(main.heldout) > 0,
-                recovery=partial(recovery_command, job.run, record, main.location),
-                baseline_step=record.parent.step if record.parent else _baseline(job),
-            )
-            trainer = stack.enter_context(contextlib.closing(Trainer(job)))
-            listener, measured = Listener(), {}
-            if lease:
-                flops, step = trainer.batches.shape.flops, trainer.began_at.step
-                listener = Reporter(job, lease, step, flops, trainer.compute, callbacks)
-                stack.callback(listener.close)
-                measured = runs.perplexities(listener.files.records)
-            measured = dict(gather(list(measured.items()))[0])
-        policy = Policy(record.config, facts, signals, trainer.began_at)
-        policy.perplexities = measured
-        result = run_loop(trainer, policy, listener)
-        if lease:
-            lease.update(state=result.state, good_step=policy.at.health.good_step)
-    return result
-
-
-def _baseline(job: Job) -> int | None:
-    return 0 if job.start and job.start.read_softmax else None
+def state_layout(record: RunRecord, optimizer: optax.GradientTransformation | None) -> StateLayout:
+    table = TableLayout(make_mesh(jax.devices()), record.corpus["report"]["vocabulary"])
+    return StateLayout(compiled_settings(record.config), table, optimizer)
 
 
 class Trainer:
     """All processes call its methods together."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._watchdog, config = job, job.watchdog, job.record.config
-        self.compute = training_compute(jax.local_devices()[0], config)
-        self._hyper = jax.tree.map(
-            partial(replicate, job.layout.table.mesh), Hyperparameters.of(config)
-        )
+    def __init__(
+        self,
+        run: Run,
+        start: Start,
+        data: Mixture,
+        optimizer: optax.GradientTransformation | None,
+        watchdog: Watchdog,
+    ) -> None:
+        self._run = run
+        self._record = start.record
+        self._config = start.record.config
+        self._data = data
+        self._watchdog = watchdog
+        self._layout = state_layout(start.record, optimizer)
+        self._device = jax.local_devices()[0]
+        self._compute = training_compute(self._device, self._config)
         self.alone = jax.process_count() == 1
         # A lone CPU process is its own device, so it gains nothing from running ahead.
-        self.steps_in_flight = int(self.compute.accelerator or not self.alone)
+        self.steps_in_flight = int(self._compute.accelerator or not self.alone)
         self._describe()
-        self._saver = Saver(job.run, job.layout, job.watchdog)
-        self._state, self.began_at = self._begin()
-        job.start = None
-        self.batches = Batches(job.data, config, job.layout.table.mesh)
-        self._upcoming = self.batches.starting_at(self.began_at.step)
-        self._placed = cache(partial(_place, job.layout.table.mesh))
+
+        self._saver = Saver(run, self._layout, watchdog)
+        self._state, self.first_position = first_state(start, self._layout, data, self._saver)
+
+        mesh = self._layout.table.mesh
+        self._batches = Batches(data, self._config, mesh)
+        self._upcoming = self._batches.starting_at(self.first_position.step)
+        hyper = Hyperparameters.of(self._config, start.record.warm_up_after_freeze)
+        self._constants = self._batches.spellings, jax.tree.map(partial(replicate, mesh), hyper)
+        self._on_devices = cache(partial(_place_flags, mesh))
+
+    def meter(self) -> Meter:
+        # CPU devices in one process share its cores.
+        units = jax.process_count() if self._device.platform == "cpu" else jax.device_count()
+        rate = units * matmul_rate(self._compute)
+        return Meter(self._record.data_order.tokens, self._batches.shape.flops, rate)
 
     def agree(self, flags: Flags) -> Flags:
-        return Flags(*map(any, zip(*gather(flags), strict=True)))
+        with self._watchdog.expect("waiting for the other processes"):
+            return Flags(*map(any, zip(*gather(flags), strict=True)))
 
     def compile(self) -> None:
         log.info("Compiling the step")
-        layout, batch = self._job.layout, self.batches.at(self.began_at.step)
-        inputs = batch, self.batches.spellings, self._hyper, self._placed(Flags())
-        options = devices.compile_options(jax.devices(), self._job.record.config.cluster)
+        batch = self._batches.at(self.first_position.step)
+        inputs = batch, *self._constants, self._on_devices(Flags())
+        options = devices.compile_options(jax.devices(), self._config.cluster)
         with self._watchdog.expect("compiling the step"):
-            step = make_step(self.batches.shape, layout, self.compute)
+            step = make_step(self._batches.shape, self._layout, self._compute)
             # Lowering from the layout gives a fresh state and a restored one the same cache key.
-            self._step = step.lower(layout.abstract, *inputs).compile(options)
+            self._step = step.lower(self._layout.abstract, *inputs).compile(options)
             gather(None)  # hosts compile at different speeds, and start together
 
-    def start_step(self, flags: Flags) -> Callable[[], Step]:
+    def start_step(self, flags: Flags, with_norms: bool) -> Callable[[], Step]:
         """Dispatches the next step, and returns a function that waits for its result."""
+        began = time.perf_counter()
         with self._watchdog.expect("reading a batch"):
             batch = next(self._upcoming)
-        with self._watchdog.expect("starting a step"):
-            inputs = batch, self.batches.spellings, self._hyper, self._placed(flags)
+        input_wait_s = time.perf_counter() - began
+
+        # The norms are taken outside the step, so that the steps between logs do not pay for them.
+        with self._watchdog.expect("starting a logged step" if with_norms else "starting a step"):
+            before = _copy(self._state.model) if with_norms else None
+            inputs = batch, *self._constants, self._on_devices(flags)
             self._state, result = self._step(self._state, *inputs)
-        return partial(self._finish_step, result)
+            norms = _norms(before, self._state.model) if with_norms else {}
+        return partial(self._finish_step, result, norms, input_wait_s)
 
     def save(self, position: Position, keep: Keep) -> None:
-        self._saver.save(self._state, position.step, asdict(position), keep)
+        self._saver.save(self._state, position.step, position.as_metadata(), keep)
 
     def finish_saving(self, keep: Keep | None) -> None:
         self._saver.wait()
@@ -130,17 +130,17 @@ class Trainer:
     def evaluate(self, poll: Callable[[], None]) -> tuple[Perplexities, dict[str, Perplexities]]:
         """Returns held-out perplexities as `bilm eval` would: the main corpus's, and by name those
         of the corpora that are mixed in. It calls `poll` between chunks."""
-        data, layout, state = self._job.data, self._job.layout, self._state
-        limit, shard = (
-            self._job.record.config.eval.max_targets,
-            (jax.process_index(), jax.process_count()),
-        )
+        data = self._data
+        layout = self._layout
+        limit = self._config.eval.max_targets
+        shard = jax.process_index(), jax.process_count()
         with self._watchdog.expect("evaluating") as watch:
-            model = layout.dense.replica(state.model)
-            reached = layout.first_row(state) if self._job.record.trained_start else None
+            model = layout.dense.replica(self._state.model)
+            reached = layout.first_row(self._state) if self._record.trained_start else None
             scorer = Scorer(
-                WindowReader(model, self.compute, data.main.tokenizer, reached),
-                FullSoftmax(state.softmax, layout.table, self.compute),
+                WindowReader(model, self._compute, data.main.tokenizer, reached),
+                FullSoftmax(self._state.softmax, layout.table, self._compute),
+                trained_in_order=not self._config.train.shuffle,
             )
 
             def progress(targets: int) -> None:
@@ -148,65 +148,89 @@ class Trainer:
                 poll()
 
             def measure(index: int) -> Perplexities:
-                heldout, ids = data.corpora[index].heldout, partial(data.target_ids, index)
+                heldout = data.corpora[index].heldout
                 text = heldout.head(limit) if limit else heldout
+                ids = partial(data.target_ids, index)
                 totals = scorer.total_losses(text, ids, "carried", shard=shard, progress=progress)
                 return Perplexities(*perplexities(totals, text.targets))
 
             mixed = [i for i, corpus in enumerate(data.corpora) if i and len(corpus.heldout)]
-            return measure(0), {data.course.shares[i].name: measure(i) for i in mixed}
+            return measure(0), {data.data_order.components[i].name: measure(i) for i in mixed}
+
+    def model(self, step: int, heldout: Mapping[int, float]) -> Model:
+        """Returns the model that a checkpoint of this step would give."""
+        state = self._state
+        table = {
+            name: self._layout.table.to_stored(x) for name, x in named_arrays(state.softmax).items()
+        }
+        softmax = self._data.main.vocabulary, _to_host(table)
+        rows = self._layout.first_row(state) if self._record.trained_start else ()
+        stored = StoredModel(
+            name=f"{self._run.path} at step {step}",
+            config=self._config.model,
+            weights=_to_host(named_arrays(state.model)),
+            tokenizer=self._data.main.tokenizer,
+            history=self._record.history(step, heldout.get(step)),
+            read_softmax=lambda: softmax,
+            start=named_arrays({f"lstm{i}": layer for i, layer in enumerate(rows)}),
+        )
+        return Model(stored)
 
     def close(self) -> None:
         self._upcoming.close()
         if self.alone:  # after an error, a save that needs other processes may never end
             self._saver.join()
 
-    def _begin(self) -> tuple[TrainState, Position]:
-        job = self._job
-        if restored := self._saver.restore():
-            log.info(f"Resuming from step {restored[1]['step']}")
-            return restored[0], Position.stored_in(restored[1])
-        if not (parent := job.record.parent):
-            return first_state(job.record.config, job.layout, job.data, job.start), Position()
-        log.info(f"Branching from step {parent.step} of {parent.run}")
-        state, metadata = branch_state(job.layout, runs.Run(parent.run), parent.step)
-        # With a checkpoint of its own, the branch no longer depends on its parent.
-        at = replace(Position.stored_in(metadata), health=Health(good_step=parent.step))
-        self._saver.save(state, at.step, asdict(at), keep=set)
-        return state, at
-
-    def _finish_step(self, result: StepResult) -> Step:
+    def _finish_step(
+        self, result: StepResult, norms: dict[str, jax.Array], input_wait_s: float
+    ) -> Step:
         with self._watchdog.expect("waiting for a step, which needs every process"):
-            losses, norm, rate, flags = jax.device_get(result)
+            result, norms = jax.device_get((result, norms))
         self._saver.check()
-        return Step(float(losses.mean()), float(norm), float(rate), Flags(*map(bool, flags)))
+        extras = {name: float(norm) for name, norm in norms.items()}
+        if not self._layout.optimizer.has_own_rate:
+            extras["learning_rate"] = float(result.learning_rate)
+        memory = self._device.memory_stats() if norms else None
+        if memory:
+            extras["peak_device_gb"] = memory["peak_bytes_in_use"] / 1e9
+        flags = Flags(*map(bool, result.flags))
+        return Step(
+            float(result.losses.mean()), float(result.grad_norm), flags, input_wait_s, extras
+        )
 
     def _describe(self) -> None:
-        config, table, device = (
-            self._job.record.config,
-            self._job.layout.table,
-            jax.local_devices()[0],
-        )
+        table = self._layout.table
+        arithmetic = self._compute.dtype
+        if self._compute.emulated:
+            arithmetic += f" as on a {self._config.cluster.emulate}"
         log.info(
-            f"Mesh: {table.devices} x {device.device_kind} in {jax.process_count()} process(es), "
-            f"{self.compute.dtype}; each device has {config.train.global_batch // table.devices} "
-            f"rows and {table.shard_size:,} softmax words"
+            f"Mesh: {table.devices} x {self._device.device_kind} in {jax.process_count()} "
+            f"process(es), {arithmetic}; each device has "
+            f"{self._config.train.global_batch // table.devices} rows and {table.shard_size:,} "
+            "softmax words"
         )
-        dense = count_parameters(config.model)
+        dense = count_parameters(self._config.model)
         log.info(f"Model: {dense:,} parameters, and a softmax over {table.words:,} words")
-        if idle := devices.idle_devices(device.platform):
+        if idle := devices.idle_devices(self._device.platform):
             log.warning(idle)
 
 
-def _place(mesh: Mesh, flags: Flags) -> jax.Array:
+def _place_flags(mesh: Mesh, flags: Flags) -> jax.Array:
     return from_local(mesh, np.array([flags] * len(mesh.local_devices), np.int32))
 
 
-@contextlib.contextmanager
-def _blaming_storage() -> Iterator[None]:
-    """Once the paths have worked, a file that goes missing is no mistake in the command, and a
-    restart may get past it."""
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise UnavailableError(f"A file went missing under the running job: {error}") from error
+@jax.jit
+def _copy(model: BiLM) -> BiLM:
+    return jax.tree.map(jnp.copy, model)
+
+
+@jax.jit
+def _norms(before: BiLM, after: BiLM) -> dict[str, jax.Array]:
+    update = optax.tree.sub(after, before)
+    return {"weight_norm": optax.tree.norm(after), "update_norm": optax.tree.norm(update)}
+
+
+def _to_host(arrays: dict[str, jax.Array]) -> Arrays:
+    """The copy matters on CPUs, where NumPy would share memory that the next step overwrites."""
+    whole = multihost_utils.process_allgather(arrays, tiled=True)
+    return {name: np.array(x) for name, x in whole.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from bilm_jax.corpus.course import Course, Origin, Share
+from bilm_jax.corpus.data_order import Component, DataOrder, Origin
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 
@@ -33,11 +33,12 @@ def corpora(tmp_path_factory):
 
 
 def mixture(corpora, weights, config, origin=None):
-    shares = [
-        Share("", c.fingerprint, c.train.targets, w) for c, w in zip(corpora, weights, strict=False)
+    components = [
+        Component("", c.fingerprint, c.train.targets, w)
+        for c, w in zip(corpora, weights, strict=False)
     ]
-    course = Course(config.train, shares, origin or Origin())
-    return closing(Mixture(corpora[: len(weights)], course, config))
+    data_order = DataOrder(config.train, components, origin or Origin())
+    return closing(Mixture(corpora[: len(weights)], data_order, config))
 
 
 def spelled(data, steps, rows):
@@ -48,9 +49,9 @@ def spelled(data, steps, rows):
 def test_each_corpus_gets_its_weight_whatever_the_rows(seed):
     random = np.random.default_rng(seed)
     rows, weights = int(random.integers(8, 70)), 0.1 + 0.7 * random.dirichlet([1, 1, 1])
-    shares = [Share("", str(i), 10**6, weight) for i, weight in enumerate(weights)]
-    course = Course(config_of(rows).train, shares, Origin())
-    owners = np.array([course.owners(step) for step in range(2048)])
+    components = [Component("", str(i), 10**6, weight) for i, weight in enumerate(weights)]
+    data_order = DataOrder(config_of(rows).train, components, Origin())
+    owners = np.array([data_order.owners(step) for step in range(2048)])
     for steps, tolerance in ((100, {"atol": 0.01}), (2048, {"rtol": 0.01})):
         np.testing.assert_allclose(
             np.bincount(owners[:steps].ravel()) / steps / rows, weights, **tolerance
@@ -58,13 +59,13 @@ def test_each_corpus_gets_its_weight_whatever_the_rows(seed):
     assert (owners != owners[0]).any(axis=0).sum() <= 2  # only the rows at the borders alternate
     for step in (0, 7, 1500):
         np.testing.assert_array_equal(
-            course.windows(step), [(owners[:step] == i).sum(0) for i in range(3)]
+            data_order.windows(step), [(owners[:step] == i).sum(0) for i in range(3)]
         )
 
 
 def test_a_mixture_reads_each_word_once_an_epoch_with_the_right_targets(corpora):
     with mixture(corpora, (0.5, 0.3, 0.2), config_of(7)) as data:
-        steps = range(data.course.steps_per_epoch * 3 // 4)
+        steps = range(data.data_order.steps_per_epoch * 3 // 4)
         words = [word for word in spelled(data, steps, range(7)) if word != "<S>"]
         assert max(Counter(words).values()) == 1
         fractions = [sum(word[0] == name for word in words) / len(words) for name in "abc"]
@@ -87,7 +88,10 @@ def test_any_rows_of_any_step_can_be_read_alone(corpora):
 
 def test_an_offset_skips_steps_and_an_origin_goes_on_from_a_place(corpora):
     with mixture(corpora, (1,), config_of(4)) as plain:
-        expected, places = spelled(plain, range(150, 170), range(4)), plain.course.places(150)
+        expected, places = (
+            spelled(plain, range(150, 170), range(4)),
+            plain.data_order.epochs_read(150),
+        )
     with mixture(corpora, (1,), config_of(4, data_offset=100)) as skipping:
         assert spelled(skipping, range(50, 70), range(4)) == expected
     with mixture(corpora, (1, 0), config_of(4), Origin(places=places)) as later:

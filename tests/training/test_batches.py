@@ -16,7 +16,9 @@ def test_batches_made_by_several_threads_in_any_order_are_the_same(corpus):
     config, opened = load_config(str(tiny.CONFIG)), open_corpus(corpus)
     data = [Mixture.of(opened, config) for _ in range(2)]
     alone, shared = (Batches(own, config, make_mesh(jax.devices()[:2])) for own in data)
-    steps = (data[0].course.steps_per_epoch + np.random.default_rng(0).permutation(12) - 6).tolist()
+    steps = (
+        data[0].data_order.steps_per_epoch + np.random.default_rng(0).permutation(12) - 6
+    ).tolist()
     expected = {step: jax.device_get(alone.at(step)) for step in sorted(steps)}
     with ThreadPoolExecutor(3) as pool:
         for step, batch in zip(steps, pool.map(shared.at, steps), strict=True):

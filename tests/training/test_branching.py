@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from bilm_jax.training.settings import TrainArguments, wanted_record
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.decide import decide_start
 from tests import jobs, reference, tiny
 
 
@@ -60,7 +61,7 @@ def test_a_cooled_branch_is_the_run_that_was_planned_so(trained, corpus, bilm, t
 
     def decay(parent, step, *settings):
         arguments = TrainArguments(None, corpus, tmp_path / "new", settings, None, parent, step)
-        optimizer = wanted_record(arguments).config.optimizer
+        optimizer = decide_start(arguments).record.config.optimizer
         return optimizer.decay_start, optimizer.decay_steps
 
     assert decay(planned, 20) == (15, 5)

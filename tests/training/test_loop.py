@@ -9,8 +9,11 @@ import pytest
 
 from bilm_jax import load_config
 from bilm_jax.runtime.signals import Signals
-from bilm_jax.training.loop import Listener, Perplexities, Step, run_loop
-from bilm_jax.training.policy import Facts, Policy, Position
+from bilm_jax.training.hooks.interface import Hooks
+from bilm_jax.training.loop import run_loop
+from bilm_jax.training.metrics import Meter, Perplexities, Step
+from bilm_jax.training.policy import Policy
+from bilm_jax.training.position import Position
 
 BASE = {"train.steps": 10, "checkpoint.every_steps": 4, "eval.every_steps": 6}
 
@@ -25,20 +28,30 @@ class Recorder:
         self.signals, self.saves, self.evaluations = Signals(), [], []
         self.kept, self.baseline, self.perplexity = [], None, lambda step: 60.0 / step
 
-    def run(self, overrides=(), perplexities=()):
+    def run(self, overrides=(), perplexities=(), hooks=()):
         config = load_config("elmo", BASE | dict(overrides))
-        facts = Facts(config.train.steps, 1000, True, "branch from {}".format, self.baseline)
-        policy = Policy(config, facts, self.signals, Position(self.step))
-        policy.perplexities = dict(perplexities)
-        return run_loop(self, policy, Listener())
+        policy = Policy(
+            config=config,
+            total_steps=config.train.steps,
+            vocabulary=1000,
+            has_heldout=True,
+            baseline_step=self.baseline,
+            recovery_command="branch from {}".format,
+            signals=self.signals,
+            position=Position(self.step),
+            perplexities=dict(perplexities),
+            pauses_to_log=bool(hooks),
+        )
+        meter = Meter(lambda step: 10 * step, 1.0, 1.0)
+        return run_loop(self, policy, meter, Hooks(policy, lambda: self.step, list(hooks)))
 
     def agree(self, flags):
         return flags
 
-    def start_step(self, flags):
+    def start_step(self, flags, with_norms):
         self.step += 1
         self.signals.preempted |= self.step == self.signal_at
-        result = Step(self.loss(self.step), 1.0, 0.1, flags)
+        result = Step(self.loss(self.step), 1.0, flags, 0.25, {})
         return lambda: result
 
     def save(self, position, keep):
@@ -95,6 +108,60 @@ def test_steps_that_are_not_finite_are_never_saved(peer):
 def test_a_run_recovers_from_a_bad_step_but_cannot_end_on_one(peer):
     assert Recorder(peer, lambda step: math.inf if step == 8 else 1.0).run().state == "finished"
     assert Recorder(peer, lambda step: math.inf if step == 10 else 1.0).run().state == "diverged"
+
+
+@both
+def test_what_is_due_at_a_step_that_is_not_finite_happens_at_the_next_finite_one(peer):
+    trainer = Recorder(peer, lambda step: math.nan if step in (4, 6, 7) else 1.0)
+    trainer.run({"train.steps": 20, "checkpoint": {"keep": 1, "keep_every": 4}})
+    saved_soon = [[step for step in trainer.saves if 4 < step < 8], trainer.evaluations[0]]
+    assert saved_soon == [[5], 8]
+    assert {5, 8, 12, 16, 20} <= set(trainer.kept)
+
+
+@both
+def test_a_signal_saves_even_after_a_step_that_is_not_finite(peer):
+    trainer = Recorder(peer, lambda step: math.nan if step > 4 else 1.0, signal_at=5)
+    result = trainer.run({"train.steps": 99})
+    assert result.state == "preempted" and trainer.saves == [4, result.step]
+
+
+@both
+def test_a_hook_sees_the_state_of_its_own_step_and_can_save_and_stop(peer):
+    seen = []
+
+    def hook(run):
+        seen.append((run.step, run.model(), "loss" in run.metrics))
+        if run.step == 3:
+            run.save()
+        if run.step == 6 and "heldout_perplexity" in run.metrics:
+            run.save()  # it is saved already
+            run.stop()
+
+    result = (trainer := Recorder(peer)).run({"log.every_steps": 3}, hooks=[hook])
+    assert seen == [(3, 3, True), (6, 6, True), (6, 6, False)]
+    assert (result.state, result.step, trainer.saves) == ("stopped", 6, [3, 4, 6])
+
+
+def test_a_request_to_stop_at_the_last_step_lets_the_run_finish():
+    result = (trainer := Recorder(start=7)).run(hooks=[lambda run: run.stop()])
+    assert result.state == "finished" and trainer.evaluations == [10]
+
+
+@both
+def test_the_log_shows_a_spike_between_its_lines(peer):
+    logged = []
+    trainer = Recorder(peer, lambda step: {2: 9.0, 3: math.nan}.get(step, 1.0))
+    trainer.run({"log.every_steps": 5, "eval.every_steps": 0}, hooks=[logged.append])
+    keys = "step", "loss", "mean_loss", "max_loss", "input_wait_s"
+    assert [[run.metrics[key] for key in keys] for run in logged] == [
+        [5, 1.0, 3.0, 9.0, 1.25],
+        [10, 1.0, 1.0, 1.0, 1.25],
+    ]
+
+
+def test_a_run_that_starts_from_a_ruined_loss_does_not_finish():
+    assert Recorder(loss=lambda step: 120.0).run().state == "diverged"
 
 
 def test_a_resumed_run_makes_up_only_for_an_evaluation_that_it_missed():

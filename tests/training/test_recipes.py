@@ -1,14 +1,11 @@
 """The fast recipe: it resumes and shards like the paper's."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.runs.run import Run
-from bilm_jax.training.settings import TrainArguments, wanted_record
 from tests import tiny
 
 FAST = (
@@ -35,22 +32,6 @@ def test_the_bias_starts_at_the_unigram_model_and_the_table_has_a_value_a_row(fa
     assert np.abs(arrays["weights.softmax.bias"] - unigram).max() < 0.25 < unigram.std()
     assert arrays["accumulators.softmax.table"].shape == (101,)
     assert arrays["momenta.lstm0.projection"].any() and "means.lstm0.projection" not in arrays
-
-
-def test_a_run_resumes_after_the_base_preset_of_its_file_has_changed(corpus, bilm, tmp_path):
-    """This run was made when `mini-fast` meant Adam."""
-    (config := tmp_path / "mine.yaml").write_text("base: mini-adam\ntrain: {steps: 7}")
-    run, arguments = Run(tmp_path / "run"), TrainArguments(config, corpus, tmp_path / "run")
-    made = wanted_record(
-        replace(arguments, overrides=["softmax.negatives=5", "train.global_batch=4"])
-    )
-    (run.checkpoints / "5").mkdir(parents=True)
-    run.write(made, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
-    config.write_text("base: mini-fast\ntrain: {steps: 9}")
-    resumed = wanted_record(arguments).config
-    assert (resumed.optimizer, resumed.train.steps) == (made.config.optimizer, 9)
-    config.write_text("base: mini-fast\noptimizer: {name: muon}")
-    bilm(*tiny.train_arguments(corpus, run.path, config=config)).refuses("optimizer.name is muon")
 
 
 def test_it_resumes_exactly_and_an_extension_keeps_the_decay(fast, corpus, bilm, tmp_path):

@@ -5,11 +5,16 @@ import shutil
 
 import pytest
 
-from bilm_jax import load_config, train
+from bilm_jax import export, load, load_config, train
+from bilm_jax.config import loading
+from bilm_jax.corpus.store import open_corpus
 from bilm_jax.errors import BilmError
 from bilm_jax.launch.command import TrainCommand
-from bilm_jax.training.settings import TrainArguments, wanted_record
-from tests import tiny
+from bilm_jax.runs.lease import Lease
+from bilm_jax.runs.run import Run
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.decide import decide_start
+from tests import reference, tiny
 
 
 @pytest.fixture(scope="module")
@@ -42,24 +47,106 @@ def test_an_edit_of_the_file_counts_once_and_is_logged(halfway, corpus, bilm, tm
 def test_a_config_object_or_a_launchers_copy_of_the_file_keeps_them_too(halfway, corpus):
     spelled = TrainCommand(str(halfway / "config.yaml"), "", "").arguments(portable=True)[-1]
     for source in (load_config(tiny.CONFIG), spelled):
-        config = wanted_record(TrainArguments(source, corpus, halfway / "run")).config
+        config = decide_start(TrainArguments(source, corpus, halfway / "run")).record.config
         assert (config.checkpoint.keep, config.train.steps) == (100, 30)
 
 
-def test_a_run_of_format_1_follows_its_file_unless_that_would_lose_something(tmp_path, caplog):
+def test_a_run_of_format_1_follows_its_file_unless_that_would_lose_something(tmp_path):
     folder, config = tiny.FIXTURES / "format-1", tmp_path / "config.yaml"
     manifest = tiny.stored(run := shutil.copytree(folder / "run", tmp_path / "run"))
     manifest["config"]["checkpoint"]["keep"] = 100  # as if by --set
     (run / "run.json").write_text(json.dumps(manifest))
 
+    warnings = []
+
     def resumed(old, new):
         config.write_text(tiny.CONFIG.read_text().replace(old, new))
-        return wanted_record(TrainArguments(config, folder / "corpus", run)).config
+        start = decide_start(TrainArguments(config, folder / "corpus", run))
+        warnings.extend(start.notices.warnings)
+        return start.record.config
 
     assert resumed("steps: 20", "steps: 90").train.steps == 90
     assert resumed("steps: 20", "steps: 2").train.steps == manifest["config"]["train"]["steps"]
     assert resumed("every_steps: 5", "keep: 1").checkpoint.keep == 100
-    assert "keeps its train.steps" in caplog.text and "checkpoint.keep" in caplog.text
+    assert "keeps its train.steps" in warnings[1] and "checkpoint.keep" in warnings[2]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_run_keeps_its_recipe_whatever_its_base_becomes_and_its_file_is_called(
+    version, corpus, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "bundled", lambda folder: tmp_path / "presets")
+    (tmp_path / "presets").mkdir()
+    preset, config = tmp_path / "presets/fast.yaml", tmp_path / "adam.yaml"
+    preset.write_text(tiny.CONFIG.read_text() + "optimizer: {name: adam}")
+    config.write_text("base: fast\ntrain: {steps: 7}")
+    made = decide_start(TrainArguments("adam.yaml", corpus, "run")).record
+    (Run("run").checkpoints / "5").mkdir(parents=True)
+    Run("run").write(made, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
+    newer = ["checksum", *["preset"] * (version < 3), *["source_config"] * (version < 2)]
+    manifest = {key: x for key, x in tiny.stored("run").items() if key not in newer}
+    (tmp_path / "run/run.json").write_text(json.dumps(manifest | {"version": version}))
+
+    changed = tiny.CONFIG.read_text().replace("unroll: 5", "unroll: 4, dropout: 0")
+    preset.write_text(changed + "optimizer: {name: muon}")
+    config.write_text("base: fast\ntrain: {steps: 9}")
+    inline = TrainCommand("adam.yaml", "", "").arguments(portable=True)[-1]
+    for name in ("adam.yaml", "./adam.yaml", config, shutil.copy(config, "other.yaml"), inline):
+        start = decide_start(TrainArguments(name, corpus, "run"))
+        assert start.record.config == load_config(made.config, {"train.steps": 9})
+        assert "keeps its optimizer.name, train.unroll, train.dropout" in start.notices.warnings[0]
+
+    Run("run").write(start.record, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
+    config.write_text("base: fast\noptimizer: {name: muon}")
+    with pytest.raises(BilmError, match=r"optimizer\.name is muon"):
+        decide_start(TrainArguments(config, corpus, "run"))
+
+
+def test_a_run_resumes_with_no_config_named(halfway, corpus, bilm, tmp_path):
+    run = shutil.copytree(halfway / "run", tmp_path / "run")
+    assert load_config(run) == load_config(tiny.CONFIG, ["checkpoint.keep=100", "train.steps=30"])
+    command = "train", "--data", corpus, "--out", run
+    assert "Finished at step 27" in bilm(*command, "--set", "train.tokens=1.05e3").err
+    losses = tiny.metrics(run)
+    shutil.rmtree(run / "checkpoints")  # as if the first job had died before its first save
+    assert "Finished at step 27" in bilm(*command).err
+    assert tiny.metrics(run) == losses
+
+
+def test_settings_are_checked_under_the_lease(halfway, corpus, tmp_path, monkeypatch):
+    """Another job runs between this one's first look at the folder and its taking the lease."""
+    run = tmp_path / "run"
+
+    def late_lease(*arguments):
+        shutil.copytree(halfway / "run", run)
+        before.update(tiny.snapshot(run))
+        return Lease(*arguments)
+
+    before = {}
+    monkeypatch.setattr("bilm_jax.training.job.Lease", late_lease)
+    with pytest.raises(BilmError, match="Cannot resume"):
+        train(tiny.CONFIG, tiny.make_corpus(tmp_path, max_size=90), run, overrides=["seed=1"])
+    del before[run / ".lock"]
+    assert before.items() <= tiny.snapshot(run).items()
+
+
+def test_the_best_checkpoint_outlives_the_log(trained, corpus, bilm, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    Run(run).write_perplexities({10: 1.5, 20: 99.0})
+    (run / "metrics.jsonl").unlink()
+    assert bilm(*tiny.train_arguments(corpus, run, "train.steps=30", "checkpoint.keep=1")).code == 0
+    assert tiny.steps(run) == [10, 30] and Run(run).choose_step("best") == 10
+
+
+def test_a_checkpoint_that_was_pruned_is_not_called_damaged(trained, corpus, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    model = load(run, 15)
+    train(None, corpus, run, overrides={"train.steps": 25, "checkpoint.keep": 1})
+    for use in (lambda: model.evaluate(reference.HELDOUT), lambda: export(model, tmp_path / "out")):
+        with pytest.raises(BilmError, match="no longer has its checkpoint of step 15") as caught:
+            use()
+        assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
 
 
 def test_a_start_that_failed_leaves_its_folder_free(corpus, bilm, tmp_path):

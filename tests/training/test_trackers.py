@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from bilm_jax.launch.local import free_port
-from bilm_jax.training.callbacks import trackers
+from bilm_jax.training.hooks import trackers
 from tests import tiny
 
 

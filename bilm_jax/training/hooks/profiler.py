@@ -8,28 +8,30 @@ import jax
 
 from bilm_jax.io.paths import copy_file, is_remote
 from bilm_jax.runs.run import Run
+from bilm_jax.training.hooks.interface import LiveRun
 
 log = logging.getLogger(__name__)
 
 
-class Profile:
+class Profiler:
     def __init__(self, run: Run, steps: tuple[int, int] | None) -> None:
-        self._folder, self._steps = run.path / "profile", steps
+        self._folder = run.path / "profile"
+        self._steps = steps
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def after(self, step: int) -> None:
+    def __call__(self, run: LiveRun) -> None:
         if self._steps is None:
             return
         first, last = self._steps
-        if step >= last:
-            self.stop()
-        elif step + 1 >= first and self._scratch is None:
+        if run.step >= last:
+            self.close()
+        elif run.step + 1 >= first and self._scratch is None:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # it would slow the host down, and so change the answer
             self._scratch = tempfile.TemporaryDirectory()  # the profiler cannot write to gs://
             jax.profiler.start_trace(self._scratch.name, profiler_options=options)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._scratch is None:
             return
         scratch, self._scratch = self._scratch, None

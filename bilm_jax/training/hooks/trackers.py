@@ -20,7 +20,8 @@ from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.config.schema import LogConfig
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import exists, is_remote, read_file, replace_file
-from bilm_jax.runs.run import Record, Run, RunRecord
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Record, Run
 
 ID_FILE = "tracker-id.txt"
 

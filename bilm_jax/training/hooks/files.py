@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard events."""
+"""`metrics.jsonl`, `evaluations.json` and TensorBoard events."""
 
 import json
 import math
@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from bilm_jax.io.paths import copy_file, is_remote
-from bilm_jax.runs.run import Record, Run
+from bilm_jax.runs.run import Run
+from bilm_jax.training.hooks.interface import LiveRun
 
 _UPLOAD_EVERY_S = 60
 
@@ -19,10 +20,16 @@ class MetricsFiles:
     gs:// cannot append, so there the files are kept locally and uploaded whole.
     """
 
-    def __init__(self, run: Run, step: int, tensorboard: bool) -> None:
-        self._run, self._uploaded_at = run, time.monotonic()
-        self.records = [record for record in run.read_metrics() if step and record["step"] <= step]
-        run.write_metrics(self.records)
+    def __init__(
+        self, run: Run, step: int, perplexities: dict[int, float], tensorboard: bool
+    ) -> None:
+        """The loop adds each evaluation to `perplexities` before it calls this hook."""
+        self._run = run
+        self._uploaded_at = time.monotonic()
+        self._perplexities = perplexities
+        self._records = [record for record in run.read_metrics() if step and record["step"] <= step]
+        run.write_metrics(self._records)
+        run.write_perplexities(perplexities)
         self._scratch = tempfile.TemporaryDirectory() if is_remote(run.path) else None
         self._open_events, self._events = None, None
         if tensorboard:
@@ -32,8 +39,11 @@ class MetricsFiles:
             # `purge_step` tells TensorBoard to drop the earlier job's later steps too.
             self._open_events = partial(SummaryWriter, folder, purge_step=step + 1, flush_secs=10)
 
-    def write(self, record: Record) -> None:
-        self.records.append(record)
+    def __call__(self, run: LiveRun) -> None:
+        record = run.metrics
+        if "heldout_perplexity" in record:
+            self._run.write_perplexities(self._perplexities)
+        self._records.append(record)
         if self._open_events:
             self._events = events = self._events or self._open_events()
             for key in record.keys() - {"step"}:
@@ -47,7 +57,7 @@ class MetricsFiles:
 
     def flush(self) -> None:
         if self._scratch is not None:
-            self._run.write_metrics(self.records)
+            self._run.write_metrics(self._records)
             for file in Path(self._scratch.name).iterdir():
                 copy_file(file, self._run.path / "tensorboard" / file.name)
             self._uploaded_at = time.monotonic()

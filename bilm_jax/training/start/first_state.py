@@ -1,7 +1,7 @@
-"""The state that a new run starts from: fresh, a trained model's, or its parent's."""
+"""The state that a job starts from, for each way in which a run can begin."""
 
 import logging
-from typing import Any
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,38 +9,72 @@ import numpy as np
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, has_adagrad_state
+from bilm_jax.model.weights import named_arrays
 from bilm_jax.parallel.mesh import place
 from bilm_jax.runs.checkpoints import Checkpoints
+from bilm_jax.runs.opening import open_model
 from bilm_jax.runs.run import Run
+from bilm_jax.runtime.processes import together
 from bilm_jax.text.vocabulary import Vocabulary
-from bilm_jax.training.saving import read_verified
+from bilm_jax.training.position import Position
+from bilm_jax.training.saving import Saver, read_verified
+from bilm_jax.training.start.decide import Start
 from bilm_jax.training.step.state import StateLayout, TrainState, is_table
 
 log = logging.getLogger(__name__)
 
 
 def first_state(
+    start: Start, layout: StateLayout, data: Mixture, saver: Saver
+) -> tuple[TrainState, Position]:
+    """All processes call this together."""
+    config = start.record.config
+    parent = start.record.parent
+    saver.clear_unfinished()
+
+    if start.kind == "resumed":
+        state, metadata = saver.restore()
+        log.info(f"Resuming from step {metadata['step']}")
+        return state, Position.stored_in(metadata)
+    if start.kind == "branched":
+        assert parent
+        log.info(f"Branching from step {parent.step} of {parent.run}")
+        state, position = _parents_state(layout, Run(parent.run), parent.step)
+        # With a checkpoint of its own, the branch no longer depends on its parent.
+        saver.save(state, position.step, position.as_metadata(), keep=set, before_any_step=True)
+        return state, position
+    if start.kind == "from weights":
+        assert start.model
+        model = together(partial(open_model, start.model.location))
+        return _new_state(config, layout, data, model), Position()
+    return _new_state(config, layout, data, None), Position()
+
+
+def _new_state(
     config: Config, layout: StateLayout, data: Mixture, model: StoredModel | None
 ) -> TrainState:
     """Whatever `model` lacks (a softmax, accumulators) starts as in a fresh run."""
-    weights, accumulators = {}, {}
+    abstract = layout.abstract.named()
+    weights: Arrays = {}
+    accumulators: Arrays = {}
+    lstm: Arrays = {}
     if config.softmax.initial_bias == "unigram" and not (model and model.read_softmax):
         weights["softmax.bias"] = np.log(data.frequencies).astype(np.float32)
     if model:
         weights |= model.weights
-        if model.read_accumulators and has_adagrad_state(layout.abstract.named()):
+        lstm = {name: np.repeat(x, config.train.global_batch, 1) for name, x in model.start.items()}
+        if model.read_accumulators and has_adagrad_state(abstract):
             accumulators = model.read_accumulators()
             check_finite(accumulators, model.name)
         if model.read_softmax:
             old, softmax = model.softmax()
             weights |= softmax
             _carry_by_word(weights, accumulators, old, data.main.vocabulary)
-    given = {f"weights.{name}": x for name, x in weights.items()}
-    given |= {f"accumulators.{name}": x for name, x in accumulators.items()}
-    start, rows = model.start if model else {}, config.train.global_batch
-    given |= {f"state.{name}": np.repeat(x, rows, axis=1) for name, x in start.items()}
-    arrays = {name: x for name, x in layout.fresh(config.seed).named().items() if name not in given}
-    abstract = layout.abstract.named()
+
+    given = named_arrays({"weights": weights, "accumulators": accumulators, "state": lstm})
+    fresh = layout.fresh(config.seed).named()
+    arrays = {name: x for name, x in fresh.items() if name not in given}
+    del fresh  # the table may not fit twice
     for name, x in given.items():
         arrays[name] = (
             layout.table.place(x) if is_table(name) else place(x, abstract[name].sharding)
@@ -48,17 +82,18 @@ def first_state(
     return layout.from_named(arrays)
 
 
-def branch_state(layout: StateLayout, parent: Run, step: int) -> tuple[TrainState, dict[str, Any]]:
-    """Returns the parent's state and its metadata. A larger batch repeats the rows of the parent's
-    LSTM state, and a smaller one takes the first."""
-    shapes, rows = layout.stored_shapes(), parent.read().config.train.global_batch
+def _parents_state(layout: StateLayout, parent: Run, step: int) -> tuple[TrainState, Position]:
+    """A larger batch repeats the rows of the parent's LSTM state, and a smaller takes the first."""
+    shapes = layout.stored_shapes()
+    rows = parent.read().config.train.global_batch
     wanted = {name: x for name, x in shapes.items() if name.startswith("state.")}
     for name, x in wanted.items():  # with no sharding, it is read as a NumPy array
         shapes[name] = jax.ShapeDtypeStruct((2, rows, x.shape[2]), x.dtype)
-    arrays, metadata = read_verified(Checkpoints(parent), step, shapes)
+    with parent.reading(step):
+        arrays, metadata = read_verified(Checkpoints(parent), step, shapes)
     for name, x in wanted.items():
         arrays[name] = place(np.asarray(arrays[name])[:, np.arange(x.shape[1]) % rows], x.sharding)
-    return layout.from_stored(arrays), metadata
+    return layout.from_stored(arrays), Position.stored_in(metadata).for_a_branch()
 
 
 def _carry_by_word(weights: Arrays, accumulators: Arrays, old: Vocabulary, new: Vocabulary) -> None:

@@ -1,0 +1,96 @@
+"""What a run records about itself in `run.json`, and how older formats of that are upgraded."""
+
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+
+from bilm_jax.config.loading import preset_names
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.data_order import Component, DataOrder, Origin
+from bilm_jax.formats.stored_model import Ancestor, CorpusRecord, History
+from bilm_jax.text.tokenizers import TokenizerEntry
+
+UNKNOWN_PRESET = "?"
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A corpus that is mixed with the main one. At a weight of 0 it is only evaluated."""
+
+    location: str
+    corpus: CorpusRecord
+    weight: float
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: str
+    step: int
+    learning_rates: list[float]
+    """The parent's peak rates, of the dense weights and of the softmax."""
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    config: Config
+    config_source: str
+    corpus: CorpusRecord
+    init_from: str | None = None
+    source_config: Config | None = None
+    """What the preset or file said, without `--set`. The user's later edits show against it.
+    Format 1 does not have it."""
+    preset: str | None = None
+    """The preset that the source was, or had as its `base`."""
+    mix: list[Mixed] = field(default_factory=list)
+    parent: Parent | None = None
+    lineage: list[Ancestor] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
+    custom_optimizer: str | None = None
+    """If the user brought an Optax optimiser, a digest of the names and shapes of its state."""
+    trained_start: bool = True
+    """Whether its models start from a state that training reached, and not from zeros."""
+    warm_up_after_freeze: bool = True
+    """Whether the dense weights' warm-up begins after `train.softmax_only_steps`, and not at 0."""
+
+    @cached_property
+    def data_order(self) -> DataOrder:
+        main = _component(self.corpus, 1 - sum(x.weight for x in self.mix))
+        others = [_component(x.corpus, x.weight) for x in self.mix]
+        return DataOrder(self.config.train, [main, *others], self.origin)
+
+    @property
+    def total_steps(self) -> int:
+        return self.data_order.total_steps
+
+    def history(self, step: int, heldout_perplexity: float | None) -> History:
+        """Returns what the run's model at `step` says of its training."""
+        return {
+            "config": self.config.model_dump(mode="json"),
+            "corpus": self.corpus,
+            "step": step,
+            "heldout_perplexity": heldout_perplexity,
+            "lineage": list(self.lineage),
+            "mix": {x.corpus["name"]: x.weight for x in self.mix if x.weight},
+            "epochs_read": self.data_order.epochs_read(step),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunManifest(RunRecord):
+    """`run.json` in any released format. Its defaults are what the older formats meant."""
+
+    tokenizer: TokenizerEntry
+    sha256: dict[str, str] = field(default_factory=dict)  # since format 2
+    trained_start: bool = False  # since format 2
+    warm_up_after_freeze: bool = False  # since format 3
+    preset: str | None = UNKNOWN_PRESET  # since format 3
+
+    def upgraded(self) -> RunRecord:
+        record = RunRecord(**{x.name: getattr(self, x.name) for x in fields(RunRecord)})
+        if self.preset == UNKNOWN_PRESET and self.config_source in preset_names():
+            return replace(record, preset=self.config_source)
+        return record
+
+
+def _component(corpus: CorpusRecord, weight: float) -> Component:
+    targets = corpus["report"]["words"] + corpus["report"]["sentences"]
+    return Component(corpus["name"], corpus["fingerprint"], targets, weight)

@@ -1,1 +1,0 @@
-"""What process 0 reports about a run."""

@@ -1,0 +1,195 @@
+"""A branch is a new run that starts from the whole state of another run's checkpoint."""
+
+import shlex
+from dataclasses import replace
+
+from bilm_jax.config.keys import LENGTHS, Settings, changes, override
+from bilm_jax.config.loading import load_config, parse_overrides
+from bilm_jax.config.schema import Config, OptimizerConfig
+from bilm_jax.corpus.data_order import Origin
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import Ancestor
+from bilm_jax.io.paths import PathLike, absolute
+from bilm_jax.runs.lease import read_status
+from bilm_jax.runs.record import Parent, RunRecord
+from bilm_jax.runs.run import Run
+from bilm_jax.training.start import corpora, settings
+from bilm_jax.training.start.arguments import Notices, TrainArguments
+from bilm_jax.training.start.edits import read_edits
+
+_SHAPING_THE_STATE = ("model.", "inherit_model", "optimizer.name")
+
+
+def branch_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
+    run = Run(arguments.branch_from or "")
+    if not run.exists():
+        raise BilmError(
+            f"--branch-from {arguments.branch_from} is not a run. A branch needs a run's whole "
+            "state; to start from a model's weights alone, use --init-from."
+        )
+    parent = run.read()
+    step = _choose_step(run, arguments.step, notices)
+
+    record, edits = read_edits(parent, arguments.config, notices)
+    if edits:
+        notices.warnings.append(
+            f"A branch takes its parent's settings, so {record.config_source} does not change "
+            f"{', '.join(edits)}. Use --set for that."
+        )
+    inherited = override(parent.config, {"train.data_offset": 0}, "the branch")
+    config = load_config(inherited, arguments.overrides)
+    fixed = [key for key in changes(inherited, config) if key.startswith(_SHAPING_THE_STATE)]
+    if fixed:
+        raise BilmError(
+            f"A branch cannot change {', '.join(fixed)}, since it takes over its parent's weights "
+            f"and optimiser state. For another optimiser, use --init-from {run.path}."
+        )
+    settings.check_same_optimizer(str(run.path), parent, arguments)
+
+    corpora.check_agreement(arguments.data, run.path, run.tokenizer(), run.vocabulary().words)
+    record = replace(record, config=config, corpus=corpora.corpus_record(arguments.data))
+    record = corpora.with_mixture(record, parent, arguments, notices)
+    record = replace(
+        record,
+        init_from=None,
+        trained_start=True,
+        parent=Parent(absolute(run.path), step, _peak_rates(parent.config.optimizer, step)),
+        lineage=[*parent.lineage, Ancestor(name=run.path.name, step=step, taken="whole state")],
+        origin=_origin(parent, record, step),
+    )
+    if record.total_steps < step:
+        raise BilmError(
+            f"The branch would end at step {record.total_steps:,}, before its start at step "
+            f"{step:,}. A run's length counts from the start of its first ancestor."
+        )
+    config = _plan_decay(parent, record, step, parse_overrides(arguments.overrides))
+    notices.changes += settings.describe_changes(inherited, config)
+    notices.warnings += _describe_rereading(parent, record, step)
+    return replace(record, config=config)
+
+
+def recovery_command(run: Run, record: RunRecord, data: PathLike, step: int) -> str:
+    """The branch that goes on from a good checkpoint, at half the learning rates that led to it."""
+    rates = _peak_rates(record.config.optimizer, step)
+    if record.parent and step == record.parent.step:  # no step at the branch's own rates was good
+        rates = _peak_rates(record.config.optimizer, None)
+        rates = list(map(min, rates, record.parent.learning_rates))
+    keys = "optimizer.learning_rate", "optimizer.table_learning_rate"
+    halves = [f"{key}={rate / 2:.3g}" for key, rate in zip(keys, rates, strict=True)]
+    if record.custom_optimizer:
+        return (
+            f"`train` with branch_from={str(run.path)!r}, step={step}, overrides={halves[1:]} "
+            "and your optimiser at half its rate."
+        )
+    return branch_command(run, data, step, halves, f"from-{step}")
+
+
+def branch_command(run: Run, data: PathLike, step: int, overrides: list[str], suffix: str) -> str:
+    paths = {"data": data, "out": f"{run.path}-{suffix}", "branch-from": run.path, "step": step}
+    options = [*paths.items(), *(("set", setting) for setting in overrides)]
+    return shlex.join(["bilm", "train", *(f"--{name}={value}" for name, value in options)])
+
+
+def _choose_step(run: Run, wanted: int | str | None, notices: Notices) -> int:
+    status = read_status(run)
+    if wanted is not None or status.get("state") != "diverged":
+        return run.choose_step(wanted)
+    good = status.get("good_step")
+    if good is None:
+        raise BilmError(
+            f"{run.path} diverged, and none of its checkpoints is known to be good. Start a new "
+            "run, or name a checkpoint with --step."
+        )
+    notices.warnings.append(
+        f"{run.path} diverged, so the branch starts from its last good checkpoint, step {good}."
+    )
+    return run.choose_step(good)
+
+
+def _cut(record: RunRecord) -> object:
+    """What decides how the data is cut into rows."""
+    weights = [(x.fingerprint, x.weight) for x in record.data_order.components if x.weight]
+    return weights, record.config.train.global_batch, record.config.train.unroll
+
+
+def _origin(parent: RunRecord, own: RunRecord, step: int) -> Origin:
+    if _cut(own) != _cut(parent):
+        return parent.data_order.origin_at(step)
+    skipped_steps = parent.origin.skipped_steps + parent.config.train.data_offset
+    return replace(parent.origin, skipped_steps=skipped_steps)
+
+
+def _describe_rereading(parent: RunRecord, own: RunRecord, step: int) -> list[str]:
+    """Each row goes on from the same fraction of its stretch of the epoch. With other rows or
+    another shuffle, the text before that point is not the text that the parent has read."""
+
+    def shuffle(record: RunRecord) -> int | None:
+        return record.config.seed if record.config.train.shuffle else None
+
+    epochs_read = parent.data_order.epochs_read(step)
+    was_read = {x.fingerprint for x in parent.data_order.components if x.weight}
+    warnings = []
+    for component in own.data_order.components:
+        if not component.weight or component.fingerprint not in epochs_read:
+            continue
+        fraction = epochs_read[component.fingerprint] % 1
+        twice = fraction * (1 - fraction)
+        if shuffle(parent) == shuffle(own) and component.fingerprint in was_read:
+            read = parent.data_order.read_part(component.fingerprint, fraction)
+            passed_over = own.data_order.read_part(component.fingerprint, fraction)
+            twice = (read & ~passed_over).mean()
+        if twice >= 0.005:
+            warnings.append(
+                f"The branch reads {component.name} in another order than its parent. So in the "
+                f"present epoch it reads about {twice:.0%} of that text twice, and as much never."
+            )
+    return warnings
+
+
+def _peak_rates(optimizer: OptimizerConfig, step: int | None) -> list[float]:
+    """The peak rates of the dense weights and of the softmax, as far as the warm-up had come."""
+    warmed = 1 if step is None else min(1, step / (optimizer.warmup_steps or 1))
+    return [warmed * optimizer.learning_rate, warmed * optimizer.softmax_learning_rate]
+
+
+def _plan_decay(parent: RunRecord, own: RunRecord, step: int, given: Settings) -> Config:
+    """Unless the user says otherwise, a branch's decay ends when the branch does, and the rate
+    never drops at the branch's start."""
+    before = parent.config.optimizer
+    now = own.config.optimizer
+    length = own.total_steps
+    parent_decays = before.decay_to < 1
+    is_as_long = length == parent.total_steps and now.decay_start == before.decay_start
+    asks_to_fit = before.decay_end != length and bool(given.keys() & LENGTHS)
+    if now.decay_to == 1 or (parent_decays and is_as_long and not asks_to_fit):
+        return own.config
+
+    steps = now.decay_steps if "optimizer.decay_steps" in given else None
+    falling_steps = before.decay_end - before.falls_from
+    hold = 0.0
+    if "optimizer.decay_start" in given:
+        start = now.decay_start
+        hold = now.decay_hold if parent_decays else 0.0
+    elif not parent_decays:
+        start = max(step, length - (steps or length))
+    elif before.falls_from >= step:
+        start = max(step, length - (steps or falling_steps))
+    elif length < before.decay_end and not steps:
+        # The decay goes on from the rate that it has reached, and more steeply.
+        progress = (step - before.falls_from) / falling_steps
+        start = round((step - progress * length) / (1 - progress))
+    else:
+        start = now.decay_start
+        hold = now.decay_hold
+
+    if start >= length and not steps:
+        raise BilmError(
+            f"The branch ends at step {length:,}, which leaves no steps for a decay from step "
+            f"{start:,}. Raise train.steps."
+        )
+    plan = {
+        "optimizer.decay_start": start,
+        "optimizer.decay_steps": steps or length - start,
+        "optimizer.decay_hold": given.get("optimizer.decay_hold", hold),
+    }
+    return override(own.config, plan, "the branch")

@@ -1,0 +1,124 @@
+"""A run's corpora: which they are, and whether they agree with its model and with each other."""
+
+import shlex
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
+from typing import cast
+
+from bilm_jax.corpus.store import Corpus, read_corpus_manifest
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import CorpusRecord, CorpusSizes
+from bilm_jax.io.paths import PathLike, absolute, exists, locate
+from bilm_jax.runs.opening import ModelSummary
+from bilm_jax.runs.record import Mixed, RunRecord
+from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.vocabulary import Vocabulary
+from bilm_jax.training.start.arguments import Notices, TrainArguments
+
+
+def corpus_record(path: PathLike) -> CorpusRecord:
+    manifest = read_corpus_manifest(path)
+    report = cast(CorpusSizes, asdict(manifest["report"]))
+    return CorpusRecord(name=locate(path).name, fingerprint=manifest["fingerprint"], report=report)
+
+
+def corpus_tokenizer(path: PathLike) -> Tokenizer:
+    return Tokenizer.load(locate(path), read_corpus_manifest(path)["tokenizer"])
+
+
+def check_agreement(
+    corpus: PathLike, owner: PathLike, tokenizer: Tokenizer, words: Collection[str] | None = None
+) -> None:
+    """Refuses a corpus that was not split by `owner`'s `tokenizer`, or lacks its `words`. Those are
+    a list if their order matters too, and `None` if any vocabulary will do."""
+    own = corpus_tokenizer(corpus)
+    remedy = f"Prepare its text with --vocab {shlex.quote(str(owner))}"
+    if (own.kind, own.nfc, own.pieces) != (tokenizer.kind, tokenizer.nfc, tokenizer.pieces):
+        if own.kind == tokenizer.kind == "sentencepiece" and own.nfc == tokenizer.nfc:
+            difference = "they have different SentencePiece models"
+        else:
+            difference = f"it was split by {_describe(own)}, and not by {_describe(tokenizer)}"
+        raise BilmError(
+            f"{corpus} does not have the tokenizer of {owner}: {difference}. {remedy} or "
+            "--extend-vocab, which take the tokenizer too."
+        )
+    if words is None:
+        return
+    own_words = Vocabulary.load(locate(corpus)).words
+    if words != (own_words if isinstance(words, list) else set(own_words)):
+        raise BilmError(
+            f"{corpus} does not have the vocabulary of {owner}. {remedy}. To add words to a "
+            "model, use --extend-vocab and then --init-from."
+        )
+
+
+def check_model(name: str, model: ModelSummary, corpus: PathLike) -> None:
+    """Other people's weights do not say how their text was split, except that it was into words."""
+    is_unknown = not model.history and model.tokenizer == Tokenizer()
+    if not is_unknown or corpus_tokenizer(corpus).kind == "sentencepiece":
+        check_agreement(corpus, name, model.tokenizer)
+
+
+def with_mixture(
+    record: RunRecord, earlier: RunRecord | None, arguments: TrainArguments, notices: Notices
+) -> RunRecord:
+    """Lays `--mix` over the mixture of the `earlier` record that this one goes on from."""
+    main = record.corpus["fingerprint"]
+    mix = {x.corpus["fingerprint"]: x for x in (earlier.mix if earlier else ())}
+    agreeing = set(mix) if earlier and earlier.corpus["fingerprint"] == main else set()
+    mix.pop(main, None)  # a branch may make it the main corpus
+
+    for path, weight in arguments.mix.items():
+        if not 0 <= weight < 1:
+            raise BilmError(f"--mix {path}={weight}: the weight must be at least 0, and under 1.")
+        if earlier and weight == 0 and not exists(locate(path)):
+            mix = {key: x for key, x in mix.items() if x.location != absolute(path)}
+            notices.warnings.append(_gone(path))
+            continue
+        corpus = corpus_record(path)
+        if corpus["fingerprint"] == main:
+            raise BilmError(f"--mix {path} is the corpus of --data, which gets the rest anyway.")
+        mix[corpus["fingerprint"]] = Mixed(absolute(path), corpus, float(weight))
+    mixed = [x for x in mix.values() if _is_there(x, notices)]
+
+    total = sum(x.weight for x in mixed)
+    if total >= 1:
+        raise BilmError(f"The weights of --mix add up to {total:g}, which leaves none for --data.")
+    if len({x.corpus["name"] for x in mixed}) < len(mixed):
+        raise BilmError(
+            "Two corpora of --mix have the same folder name, which labels their results."
+        )
+    for other in mixed:
+        if other.corpus["fingerprint"] not in agreeing:
+            words = set(Vocabulary.load(locate(arguments.data)).words)
+            check_agreement(other.location, arguments.data, corpus_tokenizer(arguments.data), words)
+    return replace(record, mix=mixed)
+
+
+def open_all(data: PathLike, record: RunRecord, opener: Callable[[str], Corpus]) -> list[Corpus]:
+    """Returns the main corpus, and then those that are mixed in."""
+    return [opener(absolute(data)), *(opener(mixed.location) for mixed in record.mix)]
+
+
+def _is_there(mixed: Mixed, notices: Notices) -> bool:
+    """A corpus that the run trains on must be. One that it only evaluates may go."""
+    location = mixed.location
+    found = corpus_record(location)["fingerprint"] if exists(locate(location)) else None
+    if found == mixed.corpus["fingerprint"]:
+        return True
+    if mixed.weight:
+        raise BilmError(
+            f"{location} is no longer the corpus that this run mixes in. If that one has moved, "
+            f"pass --mix NEW={mixed.weight:g}. If it is gone, a branch can go on without it, with "
+            f"--mix {shlex.quote(location)}=0."
+        )
+    notices.warnings.append(_gone(location))
+    return False
+
+
+def _gone(location: PathLike) -> str:
+    return f"The corpus {location} is gone. The run neither trains on it nor evaluates it."
+
+
+def _describe(tokenizer: Tokenizer) -> str:
+    return f"--tokenizer {tokenizer.kind}" + (" --nfc" if tokenizer.nfc else "")

@@ -1,0 +1,134 @@
+"""The one decision on how a run begins, with every check that needs no devices.
+
+Deciding only reads, so `doctor` and a launcher's dry run make the same checks as `train`.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Literal
+
+from bilm_jax.config.keys import frozen_differences
+from bilm_jax.config.loading import load_config
+from bilm_jax.corpus.data_order import Origin
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import Ancestor
+from bilm_jax.runs.opening import ModelSummary, describe_model
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
+from bilm_jax.training.start import branch, corpora, resume, settings
+from bilm_jax.training.start.arguments import Notices, TrainArguments
+
+
+@dataclass(frozen=True)
+class Start:
+    kind: Literal["fresh", "resumed", "branched", "from weights"]
+    """Where the first state comes from."""
+    record: RunRecord
+    """What the run will store. Nothing changes it afterwards."""
+    notices: Notices
+    model: ModelSummary | None = None
+    """For a start from weights, their model."""
+
+    @property
+    def baseline_step(self) -> int | None:
+        """Where the run took over a trained model, which is evaluated before it changes."""
+        if self.record.parent:
+            return self.record.parent.step
+        return 0 if self.model and self.model.has_softmax else None
+
+
+def decide_start(arguments: TrainArguments) -> Start:
+    run = Run(arguments.out)
+    run.refuse_other_content()
+    names_a_recipe = arguments.config is not None or arguments.branch_from is not None
+    notices = Notices()
+
+    if run.exists() and (run.steps() or not names_a_recipe):
+        start = _as_stored(run, arguments, notices)
+    elif not names_a_recipe:
+        raise BilmError(
+            f"Name a config: a preset or a file. {arguments.out} holds no run to resume."
+        )
+    else:
+        if run.exists():
+            notices.changes.append(
+                "The run has no checkpoint, so it starts anew, with this command's settings."
+            )
+        if arguments.branch_from:
+            start = Start("branched", branch.branch_record(arguments, notices), notices)
+        elif arguments.init_from:
+            start = _from_weights(arguments, notices)
+        else:
+            start = _fresh(arguments, notices)
+
+    settings.check(start.record, notices)
+    return start
+
+
+def _as_stored(run: Run, arguments: TrainArguments, notices: Notices) -> Start:
+    """A run that has no checkpoint yet begins again as it first did."""
+    record = resume.resumed_record(run, arguments, notices)
+    if run.steps():
+        return Start("resumed", record, notices)
+    if record.parent:
+        return Start("branched", record, notices)
+    if record.init_from:
+        return Start("from weights", record, notices, describe_model(record.init_from))
+    return Start("fresh", record, notices)
+
+
+def _fresh(arguments: TrainArguments, notices: Notices) -> Start:
+    record = _new_record(arguments, notices)
+    if record.config.inherit_model:
+        raise BilmError(
+            f"{record.config_source} takes its architecture from a model. Pass --init-from MODEL."
+        )
+    config = settings.resolve(record.config, record.total_steps)
+    custom = settings.describe_optimizer(arguments, config)
+    return Start("fresh", replace(record, config=config, custom_optimizer=custom), notices)
+
+
+def _from_weights(arguments: TrainArguments, notices: Notices) -> Start:
+    """A corpus that the model has read is read on from where the model ended."""
+    name = os.fspath(arguments.init_from or "")
+    record = _new_record(arguments, notices)
+    model = describe_model(name)
+    corpora.check_model(name, model, arguments.data)
+    config = settings.resolve(record.config, record.total_steps, model)
+    differences = frozen_differences(
+        config.model_copy(update={"model": model.config}), config, "the model"
+    )
+    if differences:
+        raise BilmError(
+            f"{name} has another architecture: {'; '.join(differences)}. Use the preset `adapt`, "
+            "or --set inherit_model=true, to take it from the model."
+        )
+
+    epochs_read = model.history.get("epochs_read", {})
+    for component in record.data_order.components:
+        if component.weight and component.fingerprint in epochs_read:
+            notices.changes.append(
+                f"The model has read {epochs_read[component.fingerprint]:.2f} epochs of "
+                f"{component.name}. This run reads on from there."
+            )
+    parent = Ancestor(
+        name=PurePosixPath(name).name, step=model.history.get("step"), taken="weights"
+    )
+    record = replace(
+        record,
+        config=config,
+        init_from=name,
+        lineage=[*model.history.get("lineage", ()), parent],
+        origin=Origin(places=epochs_read),
+        custom_optimizer=settings.describe_optimizer(arguments, config),
+    )
+    return Start("from weights", record, notices, model)
+
+
+def _new_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
+    assert arguments.config is not None
+    config = load_config(arguments.config, arguments.overrides)
+    record = RunRecord(config, "", corpora.corpus_record(arguments.data))
+    record = settings.with_source(record, arguments.config)
+    return corpora.with_mixture(record, None, arguments, notices)

@@ -1,0 +1,116 @@
+"""A run resumes from its stored record. Only the user's own edits change that, and only a few."""
+
+import os
+from dataclasses import replace
+
+from bilm_jax.config.keys import (
+    frozen_differences,
+    override,
+    settings_of,
+)
+from bilm_jax.config.loading import load_config
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.opening import is_url
+from bilm_jax.io.paths import PathLike, absolute, exists, is_remote, locate
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
+from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.training.start import corpora, settings
+from bilm_jax.training.start.arguments import Notices, TrainArguments
+from bilm_jax.training.start.branch import branch_command
+from bilm_jax.training.start.edits import read_edits
+
+
+def resumed_record(run: Run, arguments: TrainArguments, notices: Notices) -> RunRecord:
+    stored = run.read()
+    record, edits = read_edits(stored, arguments.config, notices)
+    config = load_config(override(stored.config, edits, record.config_source), arguments.overrides)
+    config = settings.fill_in(config, settings_of(stored.config))
+    record = replace(record, config=config, corpus=corpora.corpus_record(arguments.data))
+    _refuse(
+        run, frozen_differences(stored.config, config, "the run") + _other_corpus(stored, record)
+    )
+
+    record = corpora.with_mixture(record, stored, arguments, notices)
+    _refuse(run, _other_mixture(stored, record) + _other_start(stored, arguments, notices))
+    settings.check_same_optimizer(str(run.path), stored, arguments)
+    # The corpus has the run's fingerprint, and so its SentencePiece model. The run's copy of that
+    # model may be damaged, and is about to be mended.
+    pieces = corpora.corpus_tokenizer(arguments.data).pieces
+    corpora.check_agreement(
+        arguments.data, run.path, Tokenizer(**run.tokenizer_entry(), pieces=pieces)
+    )
+
+    notices.changes += settings.describe_changes(stored.config, config)
+    _advise_on_extending(run, record, arguments.data, notices)
+    return record
+
+
+def _refuse(run: Run, differences: list[str]) -> None:
+    if differences:
+        raise BilmError(
+            f"Cannot resume {run.path}: {'; '.join(differences)}. To go on with other settings, "
+            f"choose a new --out. Pass --branch-from {run.path} to take its whole state, or "
+            f"--init-from {run.path} to take its weights."
+        )
+
+
+def _other_corpus(stored: RunRecord, wanted: RunRecord) -> list[str]:
+    if stored.corpus["fingerprint"] == wanted.corpus["fingerprint"]:
+        return []
+    now, then = (f"{x.corpus['name']} ({x.corpus['fingerprint']})" for x in (wanted, stored))
+    return [f"the corpus is {now}, but the run has {then}"]
+
+
+def _other_mixture(stored: RunRecord, wanted: RunRecord) -> list[str]:
+    def weights(record: RunRecord) -> dict[str, float]:
+        return {x.corpus["fingerprint"]: x.weight for x in record.mix if x.weight}
+
+    if weights(stored) == weights(wanted):
+        return []
+    mixed = ", ".join(f"{x.location}={x.weight:g}" for x in stored.mix) or "none"
+    return [f"--mix has other weights than the run, which has {mixed}"]
+
+
+def _other_start(stored: RunRecord, arguments: TrainArguments, notices: Notices) -> list[str]:
+    """The command that began a run also resumes it, so it may name the run's own start again."""
+    if arguments.init_from and _location(arguments.init_from) != _location(stored.init_from or "."):
+        return [f"--init-from is {arguments.init_from}, but the run has {stored.init_from}"]
+    if not arguments.branch_from:
+        return []
+    parent = stored.parent
+    if not parent:
+        return ["--branch-from names another start than the run's, which is no other run"]
+    is_same_run = _location(arguments.branch_from) == _location(parent.run)
+    has_moved = (
+        not is_same_run
+        and not exists(locate(parent.run))
+        and locate(parent.run).name == locate(arguments.branch_from).name
+    )
+    if has_moved:
+        notices.warnings.append(
+            f"The run branched from {parent.run}, which is gone. It resumes from its own "
+            f"checkpoint, and takes nothing from {arguments.branch_from}."
+        )
+    if (is_same_run or has_moved) and str(arguments.step) in ("None", "best", str(parent.step)):
+        return []
+    began = f"step {parent.step} of {parent.run}"
+    return [f"--branch-from names another start than the run's, which is {began}"]
+
+
+def _location(path: PathLike) -> str:
+    if is_url(path) or is_remote(path):
+        return os.fspath(path).rstrip("/")
+    return os.path.realpath(absolute(path))
+
+
+def _advise_on_extending(run: Run, record: RunRecord, data: PathLike, notices: Notices) -> None:
+    optimizer = record.config.optimizer
+    length = record.total_steps
+    steps = run.steps()
+    if steps and optimizer.decay_to < 1 and length > max(optimizer.decay_end, steps[-1]):
+        command = branch_command(run, data, steps[-1], [f"train.steps={length}"], "longer")
+        notices.warnings.append(
+            "Steps after the decay gain little. A branch stretches the decay over the new "
+            f"length:\n{command}"
+        )

@@ -1,0 +1,137 @@
+"""Completing a run's settings, and checking them against each other."""
+
+from dataclasses import replace
+
+from bilm_jax.config.keys import Settings, changes, override, settings_of
+from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_settings
+from bilm_jax.config.schema import Config, OptimizerConfig
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import dense_shapes
+from bilm_jax.runs.opening import ModelSummary
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.training.start.arguments import Notices, TrainArguments
+
+_MOST_SOFTMAX_ONLY_STEPS = 1000
+_OPEN_KEYS = ("train.softmax_only_steps", "optimizer.decay_steps")
+_IGNORED_BY = {
+    "adagrad": {"betas", "momentum", "weight_decay", "table_memory"},
+    "adam": {"momentum", "weight_decay"},
+    "adamw": {"momentum"},
+}
+_ONLY_FOR_DENSE_WEIGHTS = {"betas", "momentum", "weight_decay", "character_boost"}
+
+
+def resolve(config: Config, length: int, model: ModelSummary | None = None) -> Config:
+    """Fills in the settings that depend on the run's length in steps, or on the `model` that it
+    starts from."""
+    optimizer = config.optimizer
+    choices: Settings = {}
+    if optimizer.decay_to < 1 and not optimizer.decay_steps:
+        if optimizer.decay_start >= length:
+            raise BilmError(
+                f"optimizer.decay_start is {optimizer.decay_start:,}, "
+                f"but the run ends at step {length:,}."
+            )
+        choices["optimizer.decay_steps"] = length - optimizer.decay_start
+    if model:
+        choices = settings_of(Config(model=model.config)) | choices
+        fifth = min(_MOST_SOFTMAX_ONLY_STEPS, -(-length // 5))
+        choices["train.softmax_only_steps"] = 0 if model.has_softmax else fifth
+    return fill_in(config, choices)
+
+
+def fill_in(config: Config, choices: Settings) -> Config:
+    """Takes from `choices` only the settings that `config` leaves open."""
+    own = settings_of(config)
+    keys = [key for key in _OPEN_KEYS if own[key] is None]
+    if config.inherit_model:
+        keys += [key for key in own if key.startswith("model.")]
+    return override(config, {key: choices[key] for key in keys if key in choices}, "the run")
+
+
+def with_source(record: RunRecord, source: ConfigSource) -> RunRecord:
+    """Records what `source` says now, so that the user's later edits of it can be told."""
+    preset, _ = stated_settings(source)
+    name = source_name(source)
+    return replace(record, config_source=name, source_config=load_config(source), preset=preset)
+
+
+def describe_optimizer(arguments: TrainArguments, config: Config) -> str | None:
+    """Returns what a run records of the user's own Optax optimiser, if there is one."""
+    if arguments.optimizer is None:
+        return None
+    from bilm_jax.optim.custom import state_digest
+
+    return state_digest(arguments.optimizer, dense_shapes(config.model))
+
+
+def check_same_optimizer(owner: str, stored: RunRecord, arguments: TrainArguments) -> None:
+    """A run that takes over an optimiser's state needs that optimiser."""
+    if describe_optimizer(arguments, stored.config) == stored.custom_optimizer:
+        return
+    if stored.custom_optimizer:
+        needed = "an Optax optimiser of the user's own. Pass `train` the same `optimizer=`"
+    else:
+        needed = f"the built-in {stored.config.optimizer.name}. Leave out `optimizer=`"
+    raise BilmError(
+        f"{owner} has the state of {needed}. For another optimiser, start a new run with "
+        f"--init-from {owner}."
+    )
+
+
+def describe_changes(before: Config, after: Config) -> list[str]:
+    old = settings_of(before)
+    return [f"Changed {key} from {old[key]} to {x}" for key, x in changes(before, after).items()]
+
+
+def check(record: RunRecord, notices: Notices) -> None:
+    check_negatives(record.config, record.corpus["report"]["vocabulary"])
+    optimizer = record.config.optimizer
+    ignored = _IGNORED_BY.get(optimizer.name, set())
+    owner: str = optimizer.name
+    if record.custom_optimizer:
+        ignored = ignored | _ONLY_FOR_DENSE_WEIGHTS
+        owner = "your own optimiser"
+        if optimizer.table_learning_rate:
+            ignored |= {"learning_rate"}
+    for name in sorted(ignored):
+        if getattr(optimizer, name) != getattr(OptimizerConfig(), name):
+            notices.warnings.append(f"optimizer.{name} has no effect with {owner}.")
+    if optimizer.decay_to < 1 and optimizer.decay_end > record.total_steps:
+        notices.warnings.append(
+            f"The run ends at step {record.total_steps:,}, but its learning rate decays until "
+            f"step {optimizer.decay_end:,}, as optimizer.decay_steps says."
+        )
+    if optimizer.decay_to < 1 and optimizer.decay_end < record.total_steps:
+        notices.warnings.append(
+            f"The learning rate decays until step {optimizer.decay_end:,}, and then stays at "
+            f"{optimizer.decay_to:.0%} of its peak until step {record.total_steps:,}."
+        )
+    if record.mix:
+        weights = (f"{x.name} {x.weight:g}" for x in record.data_order.components)
+        notices.changes.append(f"Mixture: {', '.join(weights)}")
+
+
+def check_negatives(config: Config, words: int) -> None:
+    negatives = config.softmax.negatives or 0
+    if negatives > words:
+        raise BilmError(
+            f"softmax.negatives is {negatives:,}, more than the {words:,} words of the vocabulary. "
+            "Lower it, or use the full softmax with --set softmax.negatives=null."
+        )
+
+
+def check_devices(config: Config, devices: int) -> None:
+    batch = config.train.global_batch
+    if batch % devices:
+        raise BilmError(
+            f"train.global_batch is {batch}, which does not divide over {devices} devices. Use a "
+            f"multiple of {devices}, such as {-(-batch // devices) * devices}, or other devices."
+        )
+    rows = batch // devices
+    microbatches = config.cluster.microbatches
+    if rows % microbatches:
+        raise BilmError(
+            f"cluster.microbatches is {microbatches}, which does not divide the {rows} rows of "
+            f"each of {devices} devices. Choose a divisor of {rows}."
+        )
