@@ -1,11 +1,13 @@
 PYTHON ?= python3
 PYTHON37 ?= python3.7
+EMULATE ?= gpu
+SEED ?= 0
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint requirements.txt
 # Packages are installed uncompiled, so Python must be free to cache the modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-processes lint docs drills peers requirements
+.PHONY: demo test test-processes lint docs drills rehearsal peers requirements
 
 demo: .venv/demo.done
 	$(BIN)/bilm demo
@@ -29,6 +31,10 @@ lint: .venv/dev.done
 # The slow checks. One that needs something absent (root, Slurm, gcloud, libtpu) says so.
 drills: .venv/dev.done
 	$(BIN)/pytest -m drill -rs $(ARGS)
+
+# The benchmark's run in small, from a wheel, in the arithmetic of EMULATE (gpu or tpu).
+rehearsal: .venv/dev.done
+	$(BIN)/python -m benchmarks.rehearsal --emulate $(EMULATE) --seed $(SEED) $(ARGS)
 
 # Our exports in the real bilm-tf and AllenNLP, and bilm-tf's checkpoints here.
 peers: .venv-peers/done .venv-bilm-tf/done
