@@ -13,8 +13,9 @@ import numpy as np
 
 import bilm_jax
 from benchmarks.material import Material
+from bilm_jax.analysis.curves import Curve, History
 from bilm_jax.analysis.pages import check_target
-from bilm_jax.analysis.report import Curve, History, read_history, write_histories
+from bilm_jax.analysis.report import read_history, write_histories
 
 _WORDS, _SMOOTHED = 30_000, 10
 
@@ -62,7 +63,7 @@ if __name__ == "__main__":
     histories = [run_bilm_tf(material, given.steps, given.bilm_tf)]
     histories += [run_ours(material, given.steps, preset) for preset in ("mini", "mini-fast")]
     write_histories(list(map(smoothed, histories)), check_target(given.out, ".png"))
-    for name, _, (_, seconds, losses), _ in histories:
+    for name, _, (_, seconds, losses), *_ in histories:
         print(
             f"{name}: loss {losses[-100:].mean():.3f} over the last 100 steps, {seconds[-1]:.0f} s"
         )

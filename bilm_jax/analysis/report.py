@@ -1,25 +1,19 @@
-"""`bilm report`: runs' loss and held-out perplexity, against tokens and against time."""
+"""`bilm report`: runs' loss and held-out perplexity, their rates and their gradient norms."""
 
 import io
-import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
 from etils import epath
-from matplotlib import ticker
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from bilm_jax.analysis import pages
-from bilm_jax.analysis.published import draw_published
+from bilm_jax.analysis.curves import Curve, History, draw
 from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.stored_model import describe_lineage
 from bilm_jax.io.paths import PathLike
 from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
@@ -27,38 +21,12 @@ from bilm_jax.text.benchmark import read_recipe
 
 log = logging.getLogger(__name__)
 
-_MOST_POINTS, _OUTLIER = 400, 20
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "axes.grid": True,
     "grid.alpha": 0.3,
 }
-
-
-class Curve(NamedTuple):
-    tokens: np.ndarray
-    seconds: np.ndarray
-    values: np.ndarray
-    """NaN where a figure was not finite."""
-
-
-class History(NamedTuple):
-    name: str
-    step: int
-    loss: Curve
-    perplexity: Curve
-    record: RunRecord | None = None
-    mixed: Mapping[str, Curve] = MappingProxyType({})
-    """Held-out perplexity on the corpora that were mixed in, by name."""
-
-    @property
-    def lineage(self) -> str:
-        return describe_lineage(self.record.lineage) if self.record else ""
-
-    @property
-    def best(self) -> float:
-        return float(np.fmin.reduce(self.perplexity.values))
 
 
 def write_report(runs: Sequence[PathLike], out: PathLike, published: bool = False) -> None:
@@ -82,7 +50,7 @@ def write_histories(
 ) -> None:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
-        figure = _draw(histories, published)
+        figure = draw(histories, published)
         if path.suffix.lower() == ".png":
             figure.savefig(picture, format="png", metadata={"Software": pages.MAKER})
             return pages.write(path, picture.getvalue())
@@ -114,9 +82,12 @@ def read_history(path: PathLike, name: str) -> History:
         raise BilmError(f"{path} has logged no step yet.")
 
     def column(rows: list[dict[str, float]], key: str) -> np.ndarray:
-        return np.array([row[key] for row in rows], float)
+        return np.array([row.get(key) for row in rows], float)
 
-    loss = Curve(*(column(steps, key) for key in ("tokens", "elapsed_s", "loss")))
+    def logged(key: str) -> Curve:
+        return Curve(column(steps, "tokens"), column(steps, "elapsed_s"), column(steps, key))
+
+    loss = logged("loss")
     stored = run.read()
 
     def evaluated(key: str) -> Curve:
@@ -128,64 +99,13 @@ def read_history(path: PathLike, name: str) -> History:
 
     names = (x.corpus["name"] for x in stored.mix)
     mixed = {name: evaluated(f"heldout_perplexity/{name}") for name in names}
-    printable = name.encode(errors="replace").decode()
     return History(
-        printable, steps[-1]["step"], loss, evaluated("heldout_perplexity"), stored, mixed
+        name=name.encode(errors="replace").decode(),
+        step=steps[-1]["step"],
+        loss=loss,
+        perplexity=evaluated("heldout_perplexity"),
+        record=stored,
+        mixed=mixed,
+        learning_rate=logged("learning_rate"),
+        gradient_norm=logged("grad_norm"),
     )
-
-
-def _draw(histories: Sequence[History], published: bool) -> Figure:
-    figure = Figure((11, 7.5), dpi=110, layout="constrained")
-    losses, perplexities = figure.subplots(2, 2, sharex="col", sharey="row")
-    longest = max(history.loss.seconds[-1] for history in histories)
-    unit, size = ("Hours", 3600) if longest > 3 * 3600 else ("Minutes", 60)
-    lines = []
-    for i, history in enumerate(histories):
-        style: dict[str, Any] = {"color": f"C{i % 10}", "linestyle": ("-", "--", ":")[i // 10 % 3]}
-        for axes, curve, marker in (
-            (losses, _thinned(history.loss), "." * (len(history.loss.values) < 20)),
-            (perplexities, history.perplexity, "o"),
-        ):
-            (line,) = axes[0].plot(curve.tokens, curve.values, marker=marker, **style)
-            axes[1].plot(curve.seconds / size, curve.values, marker=marker, **style)
-        lines.append((line, history.name))
-        for (name, curve), marker in zip(history.mixed.items(), itertools.cycle("s^vD")):
-            hollow = {"marker": marker, "markerfacecolor": "white", "linewidth": 0.7} | style
-            (line,) = perplexities[0].plot(curve.tokens, curve.values, **hollow)
-            perplexities[1].plot(curve.seconds / size, curve.values, **hollow)
-            lines.append((line, f"{history.name}, on {name}"))
-    losses[0].set_ylabel("Sampled loss, in nats")
-    perplexities[0].set(xlabel="Tokens", ylabel="Held-out perplexity", xlim=0)
-    perplexities[1].set(xlabel=unit, xlim=0)
-    if published:
-        lines += draw_published(losses[0], perplexities[0])
-        perplexities[0].autoscale(axis="x")
-        perplexities[0].set_xscale("log")  # a pilot is a thousandth as long as they are
-    perplexities[0].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    drawn = [np.asarray(line.get_ydata()) for line in perplexities[0].lines]
-    _scale_perplexity(perplexities[0], np.concatenate(drawn))
-    handles, names = zip(*lines, strict=True)
-    legend = figure.legend(handles, ["run"] * len(lines), loc="outside upper center", ncols=4)
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(name)  # as a label, a name that starts with _ would be left out
-    return figure
-
-
-def _scale_perplexity(axes: Axes, values: np.ndarray) -> None:
-    if not len(values := values[np.isfinite(values)]):
-        axes.text(0.5, 0.5, "Not evaluated", ha="center", transform=axes.transAxes)
-        return
-    # One evaluation gone astray would flatten the rest, so its line leaves the picture.
-    if len(usual := values[values < _OUTLIER * np.median(values)]) < len(values):
-        axes.set_ylim(usual.min() / 1.1, usual.max() * 1.5)
-    if usual.max() > 5 * usual.min():
-        axes.set_yscale("log")
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=30))
-        axes.yaxis.set_major_formatter("{x:,.0f}")
-        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
-
-
-def _thinned(curve: Curve) -> Curve:
-    """Averages neighbouring points, for a run that logged more than a picture can show."""
-    parts = min(len(curve.values), _MOST_POINTS)
-    return Curve(*(np.array([x.mean() for x in np.array_split(axis, parts)]) for axis in curve))
