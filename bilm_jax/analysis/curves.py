@@ -115,13 +115,13 @@ def _draw_updates(runs: Sequence[History], rates: Axes, norms: Axes) -> None:
     if not peaks:
         _say(rates, "Not logged")
     elif max(peaks) > 10 * min(peaks):
-        rates.set_yscale("log", nonpositive="mask")
+        _use_log_scale(rates, "{x:g}", decades=np.log10(max(peaks) / min(peaks)) + 2)
     else:
         rates.set_ylim(0)
-    norms.set(xlabel="Tokens", ylabel="Gradient norm, before clipping")
+    norms.set(xlabel="Tokens", ylabel="Gradient norm")
     usual = _leave_out_divergence(norms, [run.gradient_norm for run in runs], spread=100, rise=30)
     if usual.max() > 5 * usual.min() > 0:
-        norms.set_yscale("log", nonpositive="mask")
+        _use_log_scale(norms, "{x:g}", decades=np.log10(usual.max() / usual.min()))
 
 
 def _scale_perplexity(axes: Axes, curves: Sequence[Curve]) -> None:
@@ -129,10 +129,16 @@ def _scale_perplexity(axes: Axes, curves: Sequence[Curve]) -> None:
     if not len(usual):
         _say(axes, "Not evaluated")
     elif usual.max() > 5 * usual.min():
-        axes.set_yscale("log")
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=30))
-        axes.yaxis.set_major_formatter("{x:,.0f}")
-        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+        _use_log_scale(axes, "{x:,.0f}", decades=np.log10(usual.max() / usual.min()))
+
+
+def _use_log_scale(axes: Axes, form: str, decades: float) -> None:
+    """Matplotlib's own labels would need its mathematical text, which is off for runs' names."""
+    axes.set_yscale("log", nonpositive="mask")
+    multiples = (1, 2, 5) if decades < 3 else (1,)
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=multiples, numticks=30))
+    axes.yaxis.set_major_formatter(form)
+    axes.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _leave_out_divergence(

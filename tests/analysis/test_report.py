@@ -10,7 +10,7 @@ from bilm_jax.analysis.report import read_history
 from tests import tiny
 from tests.analysis.page import Page
 
-NORM = "Gradient norm, before clipping"
+NORM = "Gradient norm"
 
 
 def test_evaluations_are_placed_at_their_steps_tokens_and_time(trained):
@@ -29,6 +29,7 @@ def test_a_page_of_several_runs_needs_nothing_else_and_keeps_names_as_text(train
     page = Page(tmp_path / "new/r.html")
     assert page.text.count(odd.name) == 2 and not page.tags["script"]
     assert f"{tiny.metrics(trained, 'heldout_perplexity')[20]:.1f}" in page.text
+    assert "mathdefault" not in page.text
     assert page.tags["svg"] == 1 and all(link.startswith("#") for link in page.links)
 
 
