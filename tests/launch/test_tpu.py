@@ -33,6 +33,17 @@ echo "the job's own words"
 until [ -n "$code" ]; do sleep 1 & wait $!; [ -e finish ] && code=0; done
 exit "$code"
 """
+# A worker's two calls of every poll, without the cost of starting Python. Faults take the long way.
+QUICK_GCLOUD = """
+object=${*: -1}
+object=$FAKE_CLOUD/${object#gs://}
+if [ -d "${object%/*}" ] && ! grep -qs '"worker' "$FAKE_CLOUD/faults.json"; then
+  case "$1 $2 $3" in
+  "storage cp -") cat >"$HOME/draft" && exec mv "$HOME/draft" "$object" ;;
+  "storage ls "*) compgen -G "$object"; exit ;;
+  esac
+fi
+"""
 
 
 class Cloud(fake_gcloud.Cloud):
@@ -101,7 +112,9 @@ def cloud(program, tmp_path, monkeypatch, capfd, corpus_in_bucket):
     monkeypatch.setattr(watcher, "sleep", cloud.clock.sleep)
     monkeypatch.setattr(watcher, "BLIND_POLLS", 4)
     monkeypatch.setattr(watcher, "SILENT_POLLS", 5)
-    program("gcloud", f'exec {sys.executable} -IS {fake_gcloud.__file__} "$@"')
+    run_stand_in = f'exec {sys.executable} -IS {fake_gcloud.__file__} "$@"'
+    program("gcloud", run_stand_in)
+    program("image/gcloud", QUICK_GCLOUD + run_stand_in)
     program("image/sleep", f"CLOCK={cloud.clock.folder}{SLEEP}")
     job = program("image/job", JOB)
     uv = program("image/uv", f"mkdir -p venv/bin; cp {job} venv/bin/python")
