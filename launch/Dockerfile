@@ -5,12 +5,17 @@ FROM python:3.11-slim
 ARG ACCELERATOR=cuda
 # JAX's wheels bring their own CUDA libraries, but not the driver's, which GKE mounts here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# NCCL loads libibverbs and a card's driver at run time, and without them uses TCP in silence.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/bilm-jax
 COPY pyproject.toml README.md requirements.txt ./
 COPY bilm_jax bilm_jax
 COPY configs configs
 COPY data data
 COPY launch launch
-RUN pip install --no-cache-dir --constraint requirements.txt ".[${ACCELERATOR}]"
+# requirements.txt has the versions that are tested. JAX requires its plugins at its own version.
+RUN pip install --no-cache-dir --constraint requirements.txt ".[${ACCELERATOR},wandb,mlflow]"
 WORKDIR /
 ENTRYPOINT ["bilm"]

@@ -1,7 +1,14 @@
 #!/bin/bash
 @{directives}
 
+# A chain passes its length on as an argument, since a site may let no variable through to a job.
+earlier_jobs=${1:-0}
+set --
+
 export BILM_ACCELERATOR=@{accelerator}
+if ((@{whole_nodes})); then
+  export SLURM_CPU_BIND=${SLURM_CPU_BIND:-none} # a node's tasks share all of its cores
+fi
 @{setup}
 
 # One task: find its place among the others, and its GPU.
@@ -40,13 +47,14 @@ trap 'ended_by_slurm=1; scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null' TERM
 
 # srun answers SIGTERM by killing the tasks before they can save. So it runs outside this script's
 # process group and process tree, which Slurm signals, and sends its exit code through a pipe.
+# Without --export=ALL, it would inherit sbatch's --export=NONE and drop the variables above.
 exec 3>&1
 read -r code < <(setsid --fork bash -c '"$@" >&3; echo $?' step \
-  srun --kill-on-bad-exit=0 bash -c "$(declare -f task)"'; task "$@"' task @{command})
+  srun --export=ALL --kill-on-bad-exit=0 bash -c "$(declare -f task)"'; task "$@"' task @{command})
 code=${code:-1}
 case $code in 202 | 203) exit $((code - 200)) ;; 230) exit 130 ;; 0) exit 0 ;; esac
 
-restarts=$((${SLURM_RESTART_COUNT:-0} + ${BILM_CHAINED:-0}))
+restarts=$((${SLURM_RESTART_COUNT:-0} + earlier_jobs))
 if ((ended_by_slurm || restarts >= @{max_restarts})); then
   echo "The job ended with code $code after $restarts restarts." \
     "Unless Slurm has requeued it, launch it again to resume." >&2
@@ -54,7 +62,7 @@ if ((ended_by_slurm || restarts >= @{max_restarts})); then
 fi
 echo "The job ended with code $code. Restarting it from its last checkpoint." >&2
 if ((@{chain})); then
-  BILM_CHAINED=$((restarts + 1)) sbatch --dependency="afterany:$SLURM_JOB_ID" "$0"
+  sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" $((restarts + 1))
 else
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -65,7 +65,7 @@ def launch(processes, command, log, *options, **spawning):
 
 
 def workers(launcher):
-    return psutil.Process(launcher.pid).children()
+    return [child for child in psutil.Process(launcher.pid).children() if child.name() != "tee"]
 
 
 def wait_for_step(run, step):

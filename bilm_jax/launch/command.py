@@ -1,23 +1,19 @@
 """The `train` or `doctor` command that a launcher runs, and what every launcher does with it."""
 
 import json
-import logging
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from bilm_jax.config.loading import content_of, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import bundled
-from bilm_jax.runtime.signals import Signals
 from bilm_jax.training.start.arguments import TrainArguments
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,20 +56,6 @@ def verdict(codes: Iterable[int]) -> int:
     return next((c for c in (*NEVER_RESTARTED, Exit.PREEMPTED) if c in seen), Exit.FAILED)
 
 
-def restart_until_settled(attempt: Callable[[int], int], most: int, signals: Signals) -> int:
-    """Calls `attempt(restarts so far)` until its exit code, or a signal, says to stop."""
-    for restarts in range(most + 1):
-        if restarts:
-            log.warning(f"Restarting from the last checkpoint ({restarts}/{most}).")
-        code = attempt(restarts)
-        if code == Exit.DONE or code in NEVER_RESTARTED:
-            return code
-        if signals.interrupted or signals.preempted:
-            return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
-    log.error(f"Giving up after {most} restarts. The same command resumes.")
-    return code
-
-
 def parse_environment(assignments: Sequence[str]) -> dict[str, str]:
     for assignment in assignments:
         if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", assignment):
@@ -92,9 +74,10 @@ def require_program(name: str) -> None:
         raise BilmError(f"{name} is not on PATH. Run this where it is, or look with --dry-run.")
 
 
-def submit(command: Sequence[str], document: str) -> str:
+def call(command: Sequence[str], document: str = "") -> str:
+    """Runs a scheduler's command with `document` as its input, and returns its output."""
     require_program(command[0])
     result = subprocess.run(command, input=document, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise BilmError(f"{command[0]} refused the job: {result.stderr.strip()}")
+        raise BilmError(f"{command[0]} refused the request: {result.stderr.strip()}")
     return result.stdout.strip()

@@ -9,11 +9,14 @@ from typing import Annotated, Any, NamedTuple
 import yaml
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.launch.command import parse_environment, render, submit
+from bilm_jax.launch.command import call, parse_environment, render
 from bilm_jax.launch.job import Flag, Job, Variables
+from bilm_jax.launch.pod_patch import Pod, patch_pod
 from bilm_jax.launch.preflight import check_remote_paths, check_run
 
 _PORT = 8476
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_SHARED_MEMORY = "/dev/shm"
 # On GKE, each node pool of several TPU hosts is one slice.
 _ONE_SLICE = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
 _TOPOLOGY_AXES = {
@@ -48,32 +51,49 @@ class KubernetesJob(Job):
         Sequence[str],
         Flag("NAME[:PATH]", "a secret's keys as variables, or as files in PATH", name="secret"),
     ] = ()
+    pod_patches: Annotated[
+        Sequence[str], Flag("FILE", "YAML to merge into each pod", name="pod-patch")
+    ] = ()
 
     def check(self) -> None:
         if (self.gpus_per_host is None) == (self.tpu is None):
             raise BilmError("Give either --gpus-per-host or --tpu.")
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", self.name):
             raise BilmError(f"--name {self.name}: use up to 40 small letters, digits and hyphens.")
+        if self.namespace and not re.fullmatch(_DNS_LABEL, self.namespace):
+            raise BilmError(f"--namespace {self.namespace}: use small letters, digits and hyphens.")
         for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
             if quantity and not re.fullmatch(r"\d+(\.\d+)?(m|k|[MGT]|[KMGT]i)?", quantity):
                 raise BilmError(f"{flag} {quantity}: write a quantity such as 32 or 200Gi.")
-        mounts = [_split_mount("--volume", volume)[1] for volume in self.volumes]
-        check_remote_paths(self.train, "on gs:// or a --volume", "the pod", mounts)
+        container = self._pod()["spec"]["containers"][0]
+        mounts = {mount["mountPath"] for mount in container.get("volumeMounts", [])}
+        lasting = sorted(mounts - {_SHARED_MEMORY})
+        check_remote_paths(self.train, "on gs:// or a --volume", "the pod", lasting)
         check_run(self.train, self.hosts * (self.gpus_per_host or self._tpu_slice().chips_per_host))
 
     def describe(self) -> str:
-        jobset = yaml.safe_load(render("jobset.yaml"))
+        jobset = _template()
         jobset["metadata"] = _given(name=self.name, namespace=self.namespace)
         if self.queue:
             jobset["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": self.queue}
         if self.tpu and self.hosts > 1:
             jobset["metadata"]["annotations"] = _ONE_SLICE
         jobset["spec"]["failurePolicy"]["maxRestarts"] = self.max_restarts
-        job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
-        job["parallelism"] = job["completions"] = self.hosts
-        pod = job["template"]["spec"]
-        pod |= _given(serviceAccountName=self.service_account)
-        (container,) = pod["containers"]
+        job = _job_spec(jobset)
+        job["parallelism"] = self.hosts
+        job["completions"] = self.hosts
+        job["template"] = self._pod()
+        return yaml.safe_dump(jobset, sort_keys=False)
+
+    def launch(self) -> int:
+        print(call(["kubectl", "create", "--filename=-"], self.describe()))
+        return Exit.DONE
+
+    def _pod(self) -> Pod:
+        pod: Pod = _job_spec(_template())["template"]
+        spec = pod["spec"]
+        spec |= _given(serviceAccountName=self.service_account)
+        (container,) = spec["containers"]
         container["image"] = self.image
         container["args"] = list(map(_literal, self.train.arguments(portable=True)))
         environment = {
@@ -82,47 +102,52 @@ class KubernetesJob(Job):
             "BILM_ACCELERATOR": "tpu" if self.tpu else "gpu",
         } | parse_environment(self.env)
         container["env"] += [{"name": k, "value": _literal(v)} for k, v in environment.items()]
-        self._add_hardware(pod, container)
-        self._add_volumes_and_secrets(pod, container)
-        return yaml.safe_dump(jobset, sort_keys=False)
-
-    def launch(self) -> int:
-        print(submit(["kubectl", "create", "--filename=-"], self.describe()))
-        return Exit.DONE
+        self._add_hardware(spec, container)
+        self._add_volumes_and_secrets(spec, container)
+        for path in self.pod_patches:
+            pod = patch_pod(pod, path)
+        return pod
 
     def _tpu_slice(self) -> _TpuSlice:
-        if not (match := re.fullmatch(r"([\w-]+):([1-9]\d*(?:x[1-9]\d*)+)", self.tpu or "")):
+        match = re.fullmatch(r"([\w-]+):([1-9]\d*(?:x[1-9]\d*)+)", self.tpu or "")
+        if not match:
             raise BilmError(f"--tpu {self.tpu}: write it as in tpu-v5-lite-podslice:8x8.")
-        accelerator, sides = match[1], list(map(int, match[2].split("x")))
-        if (wanted := _TOPOLOGY_AXES.get(accelerator, len(sides))) != len(sides):
+        accelerator, topology = match.groups()
+        sides = list(map(int, topology.split("x")))
+        wanted = _TOPOLOGY_AXES.get(accelerator, len(sides))
+        if wanted != len(sides):
             raise BilmError(f"--tpu {self.tpu}: a topology of {accelerator} has {wanted} axes.")
         chips = math.prod(sides)
         # Hosts have 4 chips. Only a 2x4 slice may instead be one host with 8.
         if self.hosts != max(1, chips // 4) and (self.hosts, sides) != (1, [2, 4]):
             raise BilmError(
-                f"A {match[2]} slice has {chips} chips, at most 4 to a host: "
+                f"A {topology} slice has {chips} chips, at most 4 to a host: "
                 f"pass --hosts {max(1, chips // 4)}."
             )
-        return _TpuSlice(accelerator, match[2], chips // self.hosts)
+        return _TpuSlice(accelerator, topology, chips // self.hosts)
 
-    def _add_hardware(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
-        resource, count = "nvidia.com/gpu", self.gpus_per_host
+    def _add_hardware(self, spec: dict[str, Any], container: dict[str, Any]) -> None:
+        resource = "nvidia.com/gpu"
+        count = self.gpus_per_host
         if self.tpu:
             tpu = self._tpu_slice()
-            resource, count = "google.com/tpu", tpu.chips_per_host
-            pod["nodeSelector"] = {
+            resource = "google.com/tpu"
+            count = tpu.chips_per_host
+            spec["nodeSelector"] = {
                 "cloud.google.com/gke-tpu-accelerator": tpu.accelerator,
                 "cloud.google.com/gke-tpu-topology": tpu.topology,
             }
-        pod["tolerations"] = [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}]
+        spec["tolerations"] = [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}]
         container["resources"] = {"limits": {resource: str(count)}}
         if requests := _given(cpu=self.cpu, memory=self.memory):
             container["resources"]["requests"] = requests
 
-    def _add_volumes_and_secrets(self, pod: dict[str, Any], container: dict[str, Any]) -> None:
+    def _add_volumes_and_secrets(self, spec: dict[str, Any], container: dict[str, Any]) -> None:
         def mount(path: str, source: dict[str, Any]) -> None:
-            name = f"volume-{len(pod['volumes'])}"
-            pod["volumes"].append({"name": name} | source)
+            if any(earlier["mountPath"] == path for earlier in container["volumeMounts"]):
+                raise BilmError(f"Two volumes or secrets are mounted at {path}. Move one.")
+            name = f"volume-{len(spec['volumes'])}"
+            spec["volumes"].append({"name": name} | source)
             container["volumeMounts"].append({"name": name, "mountPath": path})
 
         for claim, path in (_split_mount("--volume", volume) for volume in self.volumes):
@@ -133,6 +158,14 @@ class KubernetesJob(Job):
                 mount(path, {"secret": {"secretName": name}})
             else:
                 container.setdefault("envFrom", []).append({"secretRef": {"name": secret}})
+
+
+def _template() -> dict[str, Any]:
+    return dict(yaml.safe_load(render("jobset.yaml")))
+
+
+def _job_spec(jobset: dict[str, Any]) -> dict[str, Any]:
+    return jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
 
 
 def _split_mount(flag: str, text: str) -> tuple[str, str]:

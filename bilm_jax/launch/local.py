@@ -1,6 +1,9 @@
 """Several processes on this host, on loopback, restarted together when one fails."""
 
+import contextlib
 import ctypes
+import errno
+import fcntl
 import logging
 import os
 import shlex
@@ -9,17 +12,23 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import IO, Annotated
 
 from bilm_jax.errors import Exit
-from bilm_jax.launch.command import restart_until_settled, verdict
+from bilm_jax.launch.command import NEVER_RESTARTED, verdict
 from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
+from bilm_jax.launch.run_files import launcher_file
 from bilm_jax.runtime.signals import Signals, catch_signals
 
+_LOG = "local.log"
 _GRACE_S = 10  # for the others to end by themselves, and say why, once one has ended
 _PR_SET_PDEATHSIG = 1
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_STDERR = 2
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +52,25 @@ class LocalJob(Job):
         return "\n".join(lines)
 
     def launch(self) -> int:
-        with catch_signals() as signals:
-            return restart_until_settled(
-                lambda restarts: self._attempt(signals), self.max_restarts, signals
-            )
+        path = launcher_file(self.train.out, _LOG)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with catch_signals() as signals, _marked_in_use(path), _copying_stderr_to(path):
+            log.info(f"The log is kept in {path}")
+            return self._restart_until_done(signals)
+
+    def _restart_until_done(self, signals: Signals) -> int:
+        for restarts in range(self.max_restarts + 1):
+            if restarts:
+                log.warning(
+                    f"Restarting from the last checkpoint ({restarts}/{self.max_restarts})."
+                )
+            code = self._attempt(signals)
+            if code == Exit.DONE or code in NEVER_RESTARTED:
+                return code
+            if signals.interrupted or signals.preempted:
+                return Exit.INTERRUPTED if signals.interrupted else Exit.PREEMPTED
+        log.error(f"Giving up after {self.max_restarts} restarts. The same command resumes.")
+        return code
 
     def _command(self) -> list[str]:
         return [sys.executable, "-m", "bilm_jax", *self.train.arguments()]
@@ -62,7 +86,8 @@ class LocalJob(Job):
         }
 
     def _attempt(self, signals: Signals) -> int:
-        port, children = free_port(), []
+        port = free_port()
+        children = []
         try:
             for index in range(self.processes):
                 # In a session of its own, a child gets the terminal's Ctrl-C once, from here.
@@ -80,21 +105,76 @@ class LocalJob(Job):
         return verdict([child.wait() for child in children])
 
 
+def has_launcher(run: str) -> bool:
+    """Whether `launch local` is at work on the run, be it training, starting or restarting."""
+    path = launcher_file(run, _LOG)
+    if not path.exists():
+        return False
+    with path.open("ab") as file:
+        try:
+            _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
+@contextlib.contextmanager
+def _marked_in_use(path: Path) -> Iterator[None]:
+    """The mark is a lock, which ends with the launcher however that ends."""
+    with path.open("a+b") as file:
+        _lock(file, fcntl.LOCK_SH)
+        yield
+
+
+def _lock(file: IO[bytes], operation: int) -> None:
+    """Does nothing on a file system that has no locks."""
+    try:
+        fcntl.flock(file, operation)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+
+
+@contextlib.contextmanager
+def _copying_stderr_to(path: Path) -> Iterator[None]:
+    """Copies this process's standard error, and so its children's, to the end of a file.
+
+    `tee` does so from a session of its own, so that the children can still log their last save
+    after this process is killed. It also goes on when the disk is full.
+    """
+    original = os.dup(_STDERR)
+    command = ["tee", "-a", str(path)]
+    tee = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=original, start_new_session=True)
+    assert tee.stdin
+    os.dup2(tee.stdin.fileno(), _STDERR)
+    tee.stdin.close()
+    try:
+        yield
+    finally:
+        os.dup2(original, _STDERR)
+        os.close(original)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a tracker's helper may live on
+            tee.wait(_GRACE_S)
+
+
 def _supervise(children: list[subprocess.Popen[bytes]], signals: Signals) -> None:
-    running, deadline, forwarded = dict(enumerate(children)), float("inf"), False
+    running = dict(enumerate(children))
+    deadline = float("inf")
+    forwarded = False
     while running and time.monotonic() < deadline:
         if not forwarded and (signals.interrupted or signals.preempted):
             forwarded = True
             for child in running.values():
                 child.send_signal(signal.SIGINT if signals.interrupted else signal.SIGTERM)
         for index, child in list(running.items()):
-            if (code := child.poll()) is None:
+            code = child.poll()
+            if code is None:
                 continue
             del running[index]
             if code < 0:

@@ -1,21 +1,30 @@
 """A Slurm job that saves before its time limit and puts itself back in the queue."""
 
+import logging
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Annotated, Literal
 
 from bilm_jax.errors import BilmError, Exit
-from bilm_jax.io.paths import is_remote, locate
-from bilm_jax.launch.command import render, require_program, submit
+from bilm_jax.io.paths import locate
+from bilm_jax.launch.command import call, render, require_program
 from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
+from bilm_jax.launch.run_files import launcher_file, log_folder, run_id
 
+_SCRIPT = "slurm.sbatch"
 _GPU_OPTION = re.compile(r"--(gpus[-=]|gres=(.*,)?gpu)")
+_PART_OF_A_NODE = {"--cpus-per-task", "--cpus-per-gpu", "--oversubscribe"}
+_MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
+_LONGEST_SIGNAL_S = 65535
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +32,7 @@ class SlurmJob(Job):
     """It runs this installation, which the compute nodes must see, and so needs no internet."""
 
     nodes: Annotated[int, Flag("N")] = 1
-    gpus_per_node: Annotated[int | None, Flag("N")] = None
+    gpus_per_node: Annotated[str | None, Flag("[TYPE:]N", "such as 8 or h100:8")] = None
     task_per: Annotated[Literal["node", "gpu"], Flag()] = "node"
     account: Annotated[str | None, Flag()] = None
     partition: Annotated[str | None, Flag()] = None
@@ -36,34 +45,26 @@ class SlurmJob(Job):
     def check(self) -> None:
         if self.task_per == "gpu" and not self.gpus_per_node:
             raise BilmError("--task-per gpu needs --gpus-per-node.")
-        devices = self.gpus_per_node and self.nodes * self.gpus_per_node
-        check_run(self.train, devices, shares_files=True)
+        self._check_time()
+        gpus = self._count_gpus()
+        check_run(self.train, gpus and self.nodes * gpus, shares_files=True)
+        # This is no refusal, since a --setup line may put the plugin on the job's path.
+        if self._wants_gpus and find_spec("jax_plugins") is None:
+            log.warning(
+                f"{sys.executable} has no GPU plugin for JAX, so the job will refuse to start. "
+                "Install the `cuda` extra, or `cuda12`."
+            )
 
     def describe(self) -> str:
-        tasks = self.gpus_per_node if self.task_per == "gpu" else 1
-        options = {
-            "job-name": f"bilm-{locate(self.train.out).name}",
-            "nodes": self.nodes,
-            "ntasks-per-node": tasks,
-            "gpus-per-node": self.gpus_per_node,
-            "account": self.account,
-            "partition": self.partition,
-            "time": self.time,
-            "signal": f"TERM@{self.signal_seconds}",
-            "chdir": os.getcwd(),
-            "output": str(self._log_folder()).replace("%", "%%") + "/slurm-%j.log",
-            "open-mode": "append",
-        }
-        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        words += [] if self.chain else ["--requeue"]
-        words += [f"--{option.removeprefix('--')}" for option in self.sbatch]
+        command = [sys.executable, "-m", "bilm_jax", *self.train.arguments(portable=True)]
         return render(
-            "slurm.sbatch",
-            directives="\n".join(map(_directive, words)),
-            accelerator="gpu" if any(map(_GPU_OPTION.match, words)) else "",
+            _SCRIPT,
+            directives="\n".join(map(_directive, self._options())),
+            accelerator="gpu" if self._wants_gpus else "",
+            whole_nodes=int(self._wants_whole_nodes),
             setup="\n".join(self.setup),
-            tasks_per_node=tasks,
-            command=shlex.join([sys.executable, "-m", "bilm_jax", *self.train.arguments()]),
+            tasks_per_node=self._tasks_per_node,
+            command=shlex.join(command),
             chain=int(self.chain),
             max_restarts=self.max_restarts,
         )
@@ -71,12 +72,106 @@ class SlurmJob(Job):
     def launch(self) -> int:
         script = self.describe()
         require_program("sbatch")
-        self._log_folder().mkdir(parents=True, exist_ok=True)
-        print(f"{submit(['sbatch'], script)}. Its log will be in {self._log_folder()}.")
+        folder = log_folder(self.train.out)
+        folder.mkdir(parents=True, exist_ok=True)
+        launcher_file(self.train.out, _SCRIPT).write_text(script)
+        print(f"{call(['sbatch'], script)}. Its log will be in {folder}.")
+        if self._wants_whole_nodes:
+            log.info("The job asks for whole nodes. `--sbatch cpus-per-task=N` asks for a part.")
         return Exit.DONE
 
-    def _log_folder(self) -> Path:
-        return Path.cwd() if is_remote(self.train.out) else Path(locate(self.train.out), "launch")
+    def _options(self) -> list[str]:
+        """Of two values for an option, sbatch takes the later, which is the user's own."""
+        values = {
+            "job-name": f"bilm-{locate(self.train.out).name}",
+            "comment": run_id(self.train.out),
+            "nodes": self.nodes,
+            "ntasks-per-node": self._tasks_per_node,
+            "gpus-per-node": self.gpus_per_node,
+            "account": self.account,
+            "partition": self.partition,
+            "time": self.time,
+            "signal": f"TERM@{self.signal_seconds}",
+            "chdir": os.getcwd(),
+            "output": str(log_folder(self.train.out)).replace("%", "%%") + "/slurm-%j.log",
+            "open-mode": "append",
+        }
+        options = [f"--{name}={value}" for name, value in values.items() if value is not None]
+        if self._wants_whole_nodes:
+            options.append("--exclusive")
+        if self._wants_whole_nodes and not self._user_sets(_MEMORY_OPTIONS):
+            options.append("--mem=0")
+        if not self.chain:
+            options.append("--requeue")
+        return options + self._user_options
+
+    @property
+    def _user_options(self) -> list[str]:
+        return [f"--{option.removeprefix('--')}" for option in self.sbatch]
+
+    def _user_sets(self, names: set[str]) -> bool:
+        return any(option.partition("=")[0] in names for option in self._user_options)
+
+    @property
+    def _wants_whole_nodes(self) -> bool:
+        """Unless it is asked for more, Slurm gives a task one core, and memory to match."""
+        return not self._user_sets(_PART_OF_A_NODE)
+
+    @property
+    def _wants_gpus(self) -> bool:
+        return bool(self.gpus_per_node) or any(map(_GPU_OPTION.match, self._user_options))
+
+    @property
+    def _tasks_per_node(self) -> int | None:
+        return self._count_gpus() if self.task_per == "gpu" else 1
+
+    def _count_gpus(self) -> int | None:
+        if self.gpus_per_node is None:
+            return None
+        requests = self.gpus_per_node.split(",")
+        if not all(re.fullmatch(r"([\w.+-]+:)?0*[1-9][0-9]*", request) for request in requests):
+            raise BilmError(f"--gpus-per-node {self.gpus_per_node}: write it as in 8 or h100:8.")
+        return sum(int(request.rpartition(":")[2]) for request in requests)
+
+    def _check_time(self) -> None:
+        if self.signal_seconds > _LONGEST_SIGNAL_S:
+            raise BilmError(f"--signal-seconds is over Slurm's limit of {_LONGEST_SIGNAL_S:,}.")
+        if self.time and 0 < _limit_in_seconds(self.time) <= self.signal_seconds:
+            raise BilmError(
+                f"--time {self.time} is within --signal-seconds {self.signal_seconds}, so the job "
+                "would be told to stop as it starts. Ask for more time, or for fewer seconds."
+            )
+
+
+def cancel_jobs(run: str, only_pending: bool) -> list[str]:
+    """Cancels the user's jobs of a run that was submitted from here, and returns their ids."""
+    if not launcher_file(run, _SCRIPT).exists():
+        return []
+    if shutil.which("squeue") is None:
+        log.warning("squeue is not on PATH, so a job of this run may still wait in Slurm's queue.")
+        return []
+    states = "PENDING" if only_pending else "PENDING,CONFIGURING,RUNNING,SUSPENDED,COMPLETING"
+    listing = call(["squeue", "--me", "--noheader", f"--states={states}", "--format=%i %k"])
+    ids = re.findall(rf"^(\S+) {run_id(run)}$", listing, re.MULTILINE)
+    if ids:
+        call(["scancel", *ids])
+    return ids
+
+
+def _limit_in_seconds(limit: str) -> int:
+    """A time limit in any spelling of sbatch(1). No limit is 0."""
+    if limit.lower() in ("infinite", "unlimited", "-1"):
+        return 0
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
+        raise BilmError(f"--time {limit}: write minutes, HH:MM:SS or D-HH:MM:SS.")
+    numbers = list(map(int, re.split("[-:]", limit)))
+    if "-" in limit:
+        units = [86400, 3600, 60, 1]
+    elif len(numbers) == 3:
+        units = [3600, 60, 1]
+    else:
+        units = [60, 1]
+    return sum(number * unit for number, unit in zip(numbers, units, strict=False))
 
 
 def _directive(word: str) -> str:

@@ -25,6 +25,8 @@ class Slurm(Network):
             TaskPlugin=task/none
             MpiDefault=none
             SelectType=select/cons_tres
+            SelectTypeParameters=CR_Core_Memory
+            DefMemPerCPU=500
             SlurmdParameters=config_overrides
             SchedulerParameters=sched_interval=2,bf_interval=2
             StateSaveLocation={folder}
@@ -34,13 +36,14 @@ class Slurm(Network):
             SlurmctldLogFile={folder}/slurmctld.log
             SlurmdLogFile={folder}/%n.log
             GresTypes=gpu
-            NodeName={",".join(NODES)} CPUs=4 Gres=gpu:2 State=UNKNOWN
+            NodeName={",".join(NODES)} CPUs=4 RealMemory=8000 Gres=gpu:h100:2 State=UNKNOWN
             PreemptType=preempt/partition_prio
             PreemptMode=REQUEUE
             PartitionName=main Nodes=ALL Default=YES State=UP GraceTime=20
             PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
         """)
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        gpus = [f"Name=gpu Type=h100 File=/dev/{name}\n" for name in ("null", "zero")]
+        (folder / "gres.conf").write_text("".join(gpus))
         (folder / "key").write_bytes(os.urandom(1024))
         files = [f"--{name}-file={folder}/{name}" for name in ("key", "log", "pid", "seed")]
         self.run("hub", "munged", "--force", f"--socket={folder}/munge", *files)

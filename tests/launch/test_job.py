@@ -14,7 +14,7 @@ FLAGS = {
     "tpu": """name zone accelerator project runtime spot reserved queued existing service-account
         network subnetwork internal-ips maintenance-notice env detach""",
     "kubernetes": """name image hosts namespace service-account volume queue cpu memory env secret
-        gpus-per-host tpu""",
+        gpus-per-host tpu pod-patch""",
 }
 
 

@@ -1,21 +1,30 @@
 """The real Slurm, gcloud and Kubernetes API server, in network namespaces: `make drills`."""
 
 import gzip
+import itertools
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from bilm_jax.errors import UnavailableError
+from bilm_jax.launch.tpu.gcloud import download
+from bilm_jax.launch.tpu.record import Reports, TpuRecord
+from bilm_jax.launch.tpu.slices import Slice
 from tests import jobs, tiny
+from tests.bucket import Bucket
 from tests.launch.commands import NASTY, PODS, TPU, TRAIN
 from tests.launch.slurm_cluster import Slurm
 from tests.namespaces import Network, needs_root_and
 
 pytestmark = pytest.mark.drill
+BILM = sys.executable, "-m", "bilm_jax"
 
 
 def test_a_two_node_slurm_job_saves_before_each_ending_and_resumes(
@@ -23,10 +32,12 @@ def test_a_two_node_slurm_job_saves_before_each_ending_and_resumes(
 ):
     run = tmp_path / """it's a "run" $HOME"""
     # Nothing but a signal makes this run save.
-    train = tiny.train_arguments(corpus, run, *jobs.ENDLESS, "checkpoint.every_steps=0")
+    config = shutil.copy(tiny.CONFIG, tmp_path)
+    settings = *jobs.ENDLESS, "checkpoint.every_steps=0"
+    train = tiny.train_arguments(corpus, run, *settings, config=config)
     launch = [
-        *(sys.executable, "-m", "bilm_jax", "launch", "slurm", "--nodes=2", "--gpus-per-node=2"),
-        *("--task-per=gpu", "--time=60", "--signal-seconds=90", "--sbatch=cpus-per-task=2"),
+        *(*BILM, "launch", "slurm", "--nodes=2", "--gpus-per-node=h100:2"),
+        *("--task-per=gpu", "--time=60", "--signal-seconds=90"),
         *("--setup=unset BILM_ACCELERATOR", "--setup=export JAX_NUM_CPU_DEVICES=1", "--", *train),
     ]
 
@@ -48,7 +59,10 @@ def test_a_two_node_slurm_job_saves_before_each_ending_and_resumes(
             "scancel": ["scancel", "--partition=main"],
         }
         slurm(*launch)
+        Path(config).write_text("no longer a config")
         jobs.wait_for_step(run, 1)
+        assert re.search(r"\bTRES=cpu=8,mem=16000M,", slurm("scontrol", "show", "job", "1"))
+        assert re.search(r"\bCPUs=8 Tasks=4", slurm("scontrol", "show", "step", "1.0"))
         for count, (name, command) in enumerate(endings.items(), 1):
             slurm(*command)
             tiny.wait_until(lambda count=count: len(saves()) == count)
@@ -57,11 +71,66 @@ def test_a_two_node_slurm_job_saves_before_each_ending_and_resumes(
                 slurm("scontrol", "update", "job=1", "TimeLimit=60")
             if command[0] == "scancel":  # the job ends for good, and the user launches another
                 tiny.wait_until(lambda: not slurm("squeue", "--noheader"))
+                shutil.copy(tiny.CONFIG, config)
                 slurm(*launch)
             tiny.wait_until(lambda: f"Resuming from step {saves()[-1]}\n" in log(), 300)
             jobs.wait_for_step(run, saves()[-1] + 20)
     record_property("saved steps", dict(zip(endings, saves(), strict=True)))
     assert "in 4 process" in log()
+
+
+def offline_gcloud(folder):
+    """The environment of a gcloud that has no account, and neither looks for one nor calls home."""
+    return {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "CLOUDSDK_CONFIG": str(folder),
+        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+        "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
+    }
+
+
+def test_gcloud_reports_heartbeats_that_are_overwritten_as_it_looks(tmp_path, program):
+    needs_root_and("gcloud")
+    job = TpuRecord("gs://bucket/a run", Slice("slice", "z", "v6e-8", launch_id="id"), "", 0)
+    folder = job.reports_folder.removeprefix("gs://bucket/")
+    beats = itertools.count(1)
+
+    def beat(method=None, url=""):
+        """Overwrites the heartbeats at each request, and fails a read of a listed generation."""
+        for host in ("w-0", "w-1"):
+            bucket.write(f"{folder}/running-{host}", b"bilm-report w running 1\n")
+            stored = bucket.storage.get_file_obj("bucket", f"{folder}/running-{host}")
+            stored["generation"] = str(next(beats))
+        return 403 if "running-" in url and "generation=" in url else None
+
+    with Network(tmp_path) as network:
+        bucket = network.call_on_hub(lambda: Bucket("127.0.0.1", 0))
+        environment = offline_gcloud(tmp_path / "home") | {
+            "CLOUDSDK_AUTH_DISABLE_CREDENTIALS": "true",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": "http://{}:{}/storage/v1/".format(
+                *bucket.server_address
+            ),
+        }
+        variables = [f"{name}={value}" for name, value in environment.items()]
+        real = [*network.on("hub"), "env", "-i", *variables, shutil.which("gcloud")]
+        program("gcloud", f'exec {shlex.join(real)} "$@"')
+        assert job.reports() == Reports()
+        bucket.fault = beat
+        first = job.reports()
+        assert first.heartbeats.keys() == {"w-0", "w-1"} and not first.ending
+        with pytest.raises(UnavailableError):
+            download(f"{job.reports_folder}/*")
+
+        for host, code in (("w-0", 3), ("w-1", 75)):
+            report = f"bilm-report {host} ended {code}\nthe last line\n"
+            bucket.write(f"{folder}/ended-{host}", report.encode())
+        bucket.write(f"{folder}/ended-on-request", b"bilm-report launcher stop 0\n")
+        last = job.reports()
+    assert all(last.heartbeats[host] != before for host, before in first.heartbeats.items())
+    assert last.exit_codes == {"w-0": 3, "w-1": 75} and last.stop_requested
+    assert last.last_lines["w-0"] == ["the last line"]
 
 
 @pytest.mark.parametrize(
@@ -82,13 +151,7 @@ def test_gcloud_accepts_every_argument(bilm, corpus_in_bucket, tmp_path, options
     starts = [i for i, word in enumerate(words) if word == "gcloud"]
     commands = [words[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
     (tmp_path / "worker.sh").touch()
-    environment = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(tmp_path),
-        "CLOUDSDK_CONFIG": str(tmp_path),
-        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
-        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
-    }
+    environment = offline_gcloud(tmp_path)
 
     def complaint(command):
         options = {"env": environment, "cwd": tmp_path, "input": "", "text": True}
@@ -144,6 +207,7 @@ def test_the_api_server_accepts_each_kind_of_jobset(api_server, bilm, corpus_in_
     extras = "--queue", "lab", "--cpu", 32, "--memory", "200Gi", "--env", f"NOTE={NASTY}"
     extras += "--secret", "token", "--secret", "key:/keys", "--volume", "claim:/mnt"
     extras += "--service-account", "trainer", "--namespace", "default"
+    extras += "--pod-patch", tiny.FIXTURES / "pod-patch.yaml"
     kinds = {
         "gpus": ("--hosts", 2, "--gpus-per-host", 8),
         "tpu-host": ("--tpu", "tpu-v6e-slice:2x4"),

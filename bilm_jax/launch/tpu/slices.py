@@ -78,6 +78,8 @@ class Slice:
     def check(self) -> None:
         if not re.fullmatch(r"[a-z][-a-z0-9]*", self.name):
             raise BilmError(f"--name {self.name}: use small letters, digits and hyphens.")
+        if self._generation in _GENERATIONS and self.devices is None:
+            raise BilmError(f"--accelerator {self.accelerator}: write it as in v5litepod-64.")
         if self.spot and self.reserved:
             raise BilmError("A slice is either --spot or --reserved. Choose one.")
         if self.existing:
