@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from bilm_jax.config.bilm_tf import to_options
@@ -40,6 +41,20 @@ def test_the_fast_presets_keep_their_architecture():
 def test_either_length_replaces_the_presets():
     assert load_config("elmo", ["train.epochs=2"]).train.total_steps(50) == 100
     assert load_config("mini", ["train.steps=7"]).train.total_steps(50) == 7
+    assert load_config("mini", ["train.tokens=1281"]).train.total_steps(50) == 2
+
+
+def test_a_dict_a_file_and_overrides_take_numbers_as_people_write_them(tmp_path):
+    expected = load_config("mini", {"train.steps": 100_000, "optimizer.betas": [0.5, 0.25]})
+    (path := tmp_path / "mine.yaml").write_text(
+        "base: mini\ntrain: {steps: 1e5}\noptimizer: {betas: [5e-1, .25]}"
+    )
+    assert load_config(path) == expected
+    for steps in (1e5, np.int64(100_000), np.float32(1e5)):
+        optimizer = {"betas": np.float32([0.5, 0.25]), "learning_rate": np.float64(0.2)}
+        content = {"base": "mini", "train": {"steps": steps}, "optimizer": optimizer}
+        assert load_config(content) == expected and "base" in content
+    assert load_config("mini", ["train.tokens=8e9"]).train.tokens == 8_000_000_000
 
 
 @pytest.mark.parametrize(
@@ -49,6 +64,8 @@ def test_either_length_replaces_the_presets():
         ("learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
         ("train.steps=0", "train.steps is 0"),
         ("train.steps=true", "train.steps is True"),
+        ("train.steps=1.5", "train.steps is 1.5"),
+        ("train.steps=.inf", "train.steps is inf"),
         ("train.dropout=1", "train.dropout is 1"),
         ("train.steps", "KEY=VALUE"),
         ("train={steps: 1, epochs: 1}", "not both"),

@@ -1,6 +1,7 @@
 """The lease that stands in for a file lock. Each job is a process, so that it can be killed."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -61,3 +62,18 @@ def test_a_job_whose_folder_was_taken_over_stops(tmp_path):
     tiny.wait_until(has_stopped, 60)
     assert job.returncode == 2
     assert "Another job has taken over" in (tmp_path / "log").read_text()
+
+
+def test_a_job_that_lost_its_lease_leaves_the_new_owners_status_alone(tmp_path):
+    run = Run(tmp_path / "run")
+    job = claim(run, tmp_path / "log")
+    job.send_signal(signal.SIGSTOP)
+    owner = claim(run, tmp_path / "owner")
+    job.stdin.close()
+    job.send_signal(signal.SIGCONT)
+    job.wait(60)
+    beat = read_status(run)
+    assert (beat["pid"], beat["state"]) == (owner.pid, "running")
+    tiny.wait_until(lambda: read_status(run)["time"] > beat["time"], 60)
+    owner.communicate(timeout=60)
+    assert owner.returncode == 0

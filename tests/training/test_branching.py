@@ -1,11 +1,14 @@
 """Rolling back, cooling down and extending."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import bilm_jax
+from bilm_jax.training.position import Position
+from bilm_jax.training.saving import Saver
 from bilm_jax.training.start.arguments import TrainArguments
 from bilm_jax.training.start.decide import decide_start
 from tests import jobs, reference, tiny
@@ -84,6 +87,13 @@ def test_a_run_that_spikes_stops_and_its_printed_command_recovers_it(
     assert np.isfinite(list(tiny.metrics(run).values())).all() and tiny.steps(run)[0] == 15
     assert "--step 15 is its last good one" in bilm("export", run, "--out", tmp_path / "out").err
 
+    assert tiny.steps(run)[-1] > 15  # and that checkpoint is ruined
+    onwards = "--data", corpus, "--branch-from", run, "--set", "optimizer.learning_rate=0.1"
+    from_good = bilm("train", *onwards, "--out", tmp_path / "good", "--set", "train.steps=16")
+    assert from_good.code == 0 and "last good checkpoint, step 15" in from_good.err
+    ruined = bilm("train", *onwards, "--out", tmp_path / "ruined", "--step", tiny.steps(run)[-1])
+    assert ruined.code == 3 and "No checkpoint is good" in ruined.err
+
     assert bilm(*tiny.printed_command(result.err)).code == 0
     recovered = tmp_path / "it's spiky-from-15"
     perplexities = tiny.metrics(recovered, "heldout_perplexity")
@@ -116,6 +126,25 @@ def test_a_larger_batch_goes_on_from_the_same_tokens_and_epochs(trained, corpus,
     for name, x in theirs.items():
         expected = np.tile(x, (1, 2, 1)) if name.startswith("state.") else x
         np.testing.assert_array_equal(ours[name], expected)
+
+
+def test_a_branch_gets_its_own_time_and_measures_its_memory_after_a_step(
+    trained, corpus, tmp_path, monkeypatch
+):
+    def room(saver):
+        measured_after.append(max(tiny.metrics(tmp_path / "b"), default=0))
+        return False
+
+    def an_hour_in(metadata, honest=Position.stored_in):
+        return replace(honest(metadata), elapsed_s=3600.0)
+
+    measured_after = []
+    monkeypatch.setattr(Saver, "_has_room_for_a_copy", property(room))
+    monkeypatch.setattr(Position, "stored_in", an_hour_in)
+    settings = {"train.max_minutes": 30, "train.steps": 22}
+    result = bilm_jax.train(None, corpus, tmp_path / "b", branch_from=trained, overrides=settings)
+    assert result.step == 22 and measured_after == [22]
+    assert tiny.metrics(tmp_path / "b", "elapsed_s")[21] > 3600
 
 
 def test_a_run_of_format_1_can_be_a_parent(bilm, tmp_path):

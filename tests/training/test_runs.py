@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
+import bilm_jax
 from bilm_jax.config import loading
 from bilm_jax.ops.compute import Compute
 from bilm_jax.training import trainer
@@ -124,6 +127,47 @@ def test_a_diverging_run_stops_with_its_last_good_checkpoint(corpus, bilm, tmp_p
 def test_mistakes_are_refused_before_anything_is_written(corpus, bilm, tmp_path, setting, phrases):
     bilm(*tiny.train_arguments(corpus, tmp_path / "run", setting)).refuses(*phrases)
     assert not (tmp_path / "run").exists()
+
+
+def test_ordered_text_is_evaluated_in_the_order_in_which_each_direction_trained(tmp_path):
+    """Each sentence is one word of a cycle, so only its neighbour in the text predicts it."""
+    (tmp_path / "text").write_text("ab\ncd\nef\n" * 700)
+    bilm_jax.prepare(tmp_path / "text", tmp_path / "cycle", heldout=tmp_path / "text")
+    settings = {
+        "train": {"shuffle": False, "steps": 120, "dropout": 0},
+        "optimizer": {"name": "adam", "learning_rate": 0.03},
+        "softmax.negatives": None,
+        "log.every_steps": 120,
+        "eval.every_steps": 120,
+        "checkpoint.every_steps": 0,
+    }
+    run = tmp_path / "run"
+    result = bilm_jax.train(tiny.CONFIG, tmp_path / "cycle", run, overrides=settings)
+    exported = bilm_jax.export(bilm_jax.load(run), tmp_path / "export").path
+    evaluation = bilm_jax.load(exported).evaluate(tmp_path / "text")
+    assert max(evaluation.forward_perplexity, evaluation.backward_perplexity) < 1.3 < 3**0.5
+    assert evaluation.perplexity == pytest.approx(result.heldout_perplexity, rel=1e-5)
+
+
+def test_a_model_with_no_finite_perplexity_is_an_error(trained):
+    stored = bilm_jax.load(trained).stored
+    vocabulary, softmax = stored.softmax()
+    huge = softmax | {"softmax.table": 1e30 * softmax["softmax.table"]}
+    ruined = bilm_jax.Model(replace(stored, read_softmax=lambda: (vocabulary, huge)))
+    with pytest.raises(bilm_jax.BilmError, match="no finite perplexity"):
+        ruined.evaluate(reference.HELDOUT)
+
+
+def test_another_rate_schedule_and_seed_compile_nothing(trained, corpus, tmp_path, caplog):
+    bilm_jax.train(tiny.CONFIG, corpus, tmp_path / "first", overrides={"train.steps": 2})
+    optimizer = {"learning_rate": 0.1, "warmup_steps": 3, "decay_to": 0.5, "clip_norm": 2}
+    settings = {"seed": 5, "optimizer": optimizer, "train.steps": 3}
+    with jax.log_compiles():
+        bilm_jax.train(tiny.CONFIG, corpus, tmp_path / "second", overrides=settings)
+        jax.jit(lambda x: x + 1)(0)
+    compiled = [line for line in caplog.messages if line.startswith("Compiling jit")]
+    assert len(compiled) == 1 and "lambda" in compiled[0]
+    assert tiny.metrics(tmp_path / "second")[1] != tiny.metrics(trained)[1]
 
 
 def test_wrong_folders_are_refused(corpus, bilm, tmp_path):
