@@ -10,9 +10,9 @@ import bilm_jax
 config, corpus, out, *rates = sys.argv[1:]
 
 
-def show_evaluation(record: dict[str, float]) -> None:
-    if "heldout_perplexity" in record:
-        print(f"  step {record['step']}: perplexity {record['heldout_perplexity']}")
+def show_evaluation(run):
+    if "heldout_perplexity" in run.metrics:
+        print(f"  step {run.step}: perplexity {run.metrics['heldout_perplexity']}")
 
 
 perplexities = {}
@@ -22,7 +22,7 @@ for rate in rates:
         bilm_jax.load_config(config, {"optimizer.learning_rate": float(rate)}),
         corpus,
         f"{out}/{rate}",
-        callbacks=[show_evaluation],
+        hooks=[show_evaluation],
     )
     if result.state == "finished":  # a rate that is too high may diverge
         perplexities[rate] = result.heldout_perplexity

@@ -67,6 +67,16 @@ def test_the_mixed_branch_of_format_2_resumes_as_it_would_have(bilm, tmp_path):
     assert list(tiny.metrics(run).values()) == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_run_of_format_3_resumes_as_it_would_have(bilm, tmp_path):
+    """It uses AdamW and a length in tokens, has skipped text twice, and stands between two lines
+    of its log. Its dense weights came from HDF5, and are still frozen."""
+    folder = tiny.FIXTURES / "format-3"
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    assert "Resuming from step 3" in bilm("train", "--data", FOLDER / "corpus", "--out", run).err
+    for key, expected in json.loads((folder / "expected.json").read_text()).items():
+        assert list(tiny.metrics(run, key).values()) == pytest.approx(expected, abs=1e-4), key
+
+
 @pytest.mark.parametrize("name", ["native", "hdf5"])
 def test_an_export_of_format_2_starts_from_its_stored_state(name):
     expected = json.loads((tiny.FIXTURES / "format-2/expected.json").read_text())
