@@ -47,7 +47,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "attach", _attach, "follow a TPU job from any machine")
     parser.add_argument("folder", metavar="RUN")
 
-    parser = shared.add_command(commands, "stop", _stop, "stop a TPU job, and delete its slice")
+    parser = shared.add_command(commands, "stop", _stop, "save and stop a run's job")
     parser.add_argument("folder", metavar="RUN")
 
     parser = shared.add_command(commands, "status", _status, "show how runs are doing")
@@ -139,7 +139,7 @@ def _attach(arguments: argparse.Namespace) -> int:
 
 
 def _stop(arguments: argparse.Namespace) -> int:
-    from bilm_jax.launch.tpu.job import stop
+    from bilm_jax.launch.stopping import stop
 
     return stop(arguments.folder)
 

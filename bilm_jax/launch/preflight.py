@@ -49,7 +49,7 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
         locate(path)
         if train.skip_path_checks:
             return False
-        return _answers(path) if is_remote(path) else shares_files
+        return is_readable(path) if is_remote(path) else shares_files
 
     arguments = train.as_given()
     paths = [train.data, train.out, train.branch_from, *train.mix]
@@ -81,7 +81,7 @@ def _inputs(train: TrainCommand) -> list[tuple[str, str]]:
     return [(flag, x) for flag, x in paths.items() if x] + [("--mix", x) for x in train.mix]
 
 
-def _answers(url: str) -> bool:
+def is_readable(url: str) -> bool:
     """Whether the bucket can be read from here. If not, the job's account may still read it."""
     try:
         gcs().exists(url, timeout=_BUCKET_TIMEOUT_S)

@@ -94,4 +94,4 @@ def test_paths_that_only_the_job_can_see_are_let_through(bilm, bucket):
 
 def test_other_commands(bilm, trained):
     bilm(*LOCAL, "--", "eval").refuses("-- train")
-    bilm("stop", trained).refuses("scancel")
+    bilm("attach", trained).refuses("bilm status")

@@ -79,6 +79,38 @@ def test_a_two_node_slurm_job_saves_before_each_ending_and_resumes(
     assert "in 4 process" in log()
 
 
+def test_a_chained_slurm_job_with_no_environment_is_stopped_running_or_queued(corpus, tmp_path):
+    run = tmp_path / "run"
+    train = tiny.train_arguments(corpus, run, *jobs.ENDLESS, "checkpoint.every_steps=0")
+    # Under --export=NONE, these reach the tasks only if srun passes them on.
+    names = "JAX_PLATFORMS", "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "BILM_CACHE", "PYTHONPATH"
+    variables = shlex.join(f"{name}={os.environ.get(name, '')}" for name in names)
+    launch = [
+        *(*BILM, "launch", "slurm", "--nodes=2", "--chain", "--sbatch=export=NONE"),
+        *("--sbatch=cpus-per-task=2", f"--setup=export {variables}", "--", *train),
+    ]
+    with Slurm(tmp_path / "slurm") as slurm:
+        slurm(*launch)
+        jobs.wait_for_step(run, 1)
+        assert re.search(r"\bTRES=cpu=4,mem=2000M,", slurm("scontrol", "show", "job", "1"))
+        slurm("scancel", "--signal=TERM", "1")  # as the warning before the time limit does
+        (saved,) = tiny.wait_until(lambda: tiny.steps(run))
+        jobs.wait_for_step(run, saved + 20)
+        assert "in 2 process" in (run / "launch/slurm-2.log").read_text()
+
+        slurm(*BILM, "stop", run)
+        assert tiny.steps(run)[-1] == max(tiny.metrics(run)) > saved
+        tiny.wait_until(lambda: not slurm("squeue", "--noheader"))
+        assert "ExitCode=130:0" in slurm("scontrol", "show", "job", "2")
+
+        slurm("scontrol", "update", "partition=main", "state=DOWN")
+        slurm("sbatch", "--output=/dev/null", "--wrap=true")
+        slurm(*launch)
+        assert slurm.state("4") == "PENDING"
+        slurm(*BILM, "stop", run)
+        assert [slurm.state(job) for job in "34"] == ["PENDING", "CANCELLED"]
+
+
 def offline_gcloud(folder):
     """The environment of a gcloud that has no account, and neither looks for one nor calls home."""
     return {

@@ -17,7 +17,7 @@ from bilm_jax.launch.tpu import watcher
 from tests import tiny
 from tests.launch import fake_gcloud
 from tests.launch.clock import SLEEP, Clock
-from tests.launch.commands import NASTY, RUN, TPU, TRAIN, assert_arrived
+from tests.launch.commands import NASTY, RUN, TPU, TRAIN, assert_arrived, obedient_job
 
 pytestmark = pytest.mark.processes
 
@@ -355,6 +355,13 @@ def test_an_existing_slice_is_used_only_on_request_and_never_deleted(cloud):
     assert cloud.launch("--existing", events=events) == 0 and cloud.read("node")
     assert not cloud.calls("create") and not cloud.calls("delete")
     assert "tpu-vm delete" not in cloud.calls("ssh")[-1][6]
+
+
+def test_stop_reaches_a_job_that_resumed_elsewhere_after_the_slice_was_gone(cloud):
+    cloud.ends(cloud.launch(plans=("0", "0")), 0)
+    with obedient_job(RUN):
+        assert cloud.bilm("stop", RUN) == 0
+    assert "The job has stopped" in cloud.log
 
 
 def test_a_job_record_of_version_1_can_be_stopped(cloud):

@@ -109,9 +109,9 @@ def attach(run: str) -> int:
     return code
 
 
-def stop(run: str) -> int:
-    """Has the run's TPU job save and stop, and deletes the slice that was created for it."""
-    with Watcher(_job_of(run), Signals()) as watcher:
+def stop(job: TpuRecord) -> int:
+    """Has the job save and stop, and deletes the slice that was created for it."""
+    with Watcher(job, Signals()) as watcher:
         try:
             watcher.stop()
         finally:
@@ -124,10 +124,7 @@ def _job_of(run: str) -> TpuRecord:
         require_program("gcloud")
         if job := TpuRecord.read(str(locate(run))):
             return job
-    raise BilmError(
-        f"{run} has no job from `bilm launch tpu`. Follow other jobs with `bilm status`, and stop "
-        "them with scancel, `kubectl delete jobset` or Ctrl-C."
-    )
+    raise BilmError(f"{run} has no job from `bilm launch tpu`. Follow others with `bilm status`.")
 
 
 def _default_project() -> str:
