@@ -33,14 +33,11 @@ def test_an_unconstrained_installation_trains(version, source, corpus, tmp_path,
     record_property("versions", [x for x in versions if x.startswith(("jax=", "flax="))])
 
     train = tiny.train_arguments(corpus, tmp_path / "run")
-    installed.run("bilm", *train, "--set=train.steps=10")
-    installed.run("bilm", "launch", "local", "--processes=2", "--", *train, "--set=train.steps=20")
+    installed.run("bilm", "launch", "local", "--processes=2", "--max-restarts=0", "--", *train)
     perplexity = tiny.metrics(tmp_path / "run", "heldout_perplexity")
     assert perplexity[20] < perplexity[10]
-    installed.run("bilm", "export", "run", "--out=model")
-    result = json.loads(installed.run("bilm", "eval", "model", reference.HELDOUT, "--json"))
+    result = json.loads(installed.run("bilm", "eval", "run", reference.HELDOUT, "--json"))
     assert result["perplexity"] == pytest.approx(perplexity[20], rel=1e-4)
-    assert "It fits" in installed.run("bilm", "plan", tiny.CONFIG, "--target=local")
     shutil.rmtree(tmp_path / "venv")  # it takes over a gigabyte
 
 

@@ -29,17 +29,18 @@ from tests.installation import PINNED, TOP, Installation
 
 TOLERANCE = 0.02
 MOST_OF_UNIGRAM = 0.6  # a model that has learned less would agree in any arithmetic
-STEPS = 400
-# The rates are those of docs/recipes.md's rule, for this width and batch.
+STEPS = 240
+# The rates are those of docs/recipes.md's rule, for this width and batch. The window is short
+# because a CPU takes minutes to compile the LSTM unrolled over 20 positions.
 SMALL = (
-    "model.encoder={filters: [[1, 16], [2, 16], [3, 32], [4, 64]]}",
-    "model.lstm={cells: 192, dim: 64}",
-    "softmax={negatives: 256, block_rows: 8}",
-    "optimizer={learning_rate: 0.019, table_learning_rate: 0.034, warmup_steps: 20}",
-    f"train={{steps: {STEPS}, global_batch: 64}}",
-    "log.every_steps=25",
-    "eval.every_steps=200",
-    "checkpoint.every_steps=100",
+    "model.encoder={max_characters: 16, filters: [[1, 8], [2, 16], [3, 16], [4, 24]]}",
+    "model.lstm={cells: 96, dim: 32}",
+    "softmax={negatives: 128, block_rows: 24}",
+    "optimizer={learning_rate: 0.025, table_learning_rate: 0.066, warmup_steps: 10}",
+    f"train={{steps: {STEPS}, global_batch: 192, unroll: 6}}",
+    "log.every_steps=10",
+    f"eval.every_steps={STEPS}",
+    f"checkpoint.every_steps={STEPS // 3}",
 )
 LAUNCH = "launch", "local", "--processes=2", "--devices-per-process=4", "--max-restarts=0", "--"
 
@@ -119,7 +120,7 @@ def rehearse(shell: Shell, emulate: str, seed: int) -> dict[str, float]:
         return float(json.loads(shell.run(*arguments, "--json"))["perplexity"])
 
     shell.run(*commands["prepare"])
-    shell.run(*commands["plan"], *emulated, devices=8)
+    shell.run(*commands["plan"], *small, devices=8)
     job = [*LAUNCH, *commands["train"], *emulated]
     saved = kill_after_a_save(shell.start(*job), run)
     before = [record for record in run.read_metrics() if record["step"] <= saved]

@@ -15,9 +15,9 @@ from bilm_jax.text.sources import find_sources, read_all
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import as_lines
 
-VOCABULARY = 5_000
-_TRAIN_SENTENCES = 40_000
-_HELDOUT_SENTENCES = [2_000, 200, *[5] * 48]  # the test shard, the validation shard, the others
+VOCABULARY = 3_000
+_TRAIN_SENTENCES = 20_000
+_HELDOUT_SENTENCES = [1_000, 200, *[2] * 48]  # the test shard, the validation shard, the others
 _TOP = "1-billion-word-language-modeling-benchmark-r13output"
 
 
