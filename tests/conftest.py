@@ -5,7 +5,6 @@ import os
 import signal
 import tempfile
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -14,7 +13,7 @@ from jaxtyping import install_import_hook
 
 from bilm_jax.io import retries
 from tests import bucket as emulator
-from tests import reference, tiny
+from tests import quick_compiles, reference, tiny
 from tests.file_server import FileServer
 from tests.hub import Hub
 
@@ -31,16 +30,9 @@ os.environ.update(
 )
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The models are tiny, so nearly all the time would go into compiling. The cache outlives the run.
-_QUICK_COMPILES = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
-if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it no longer has
-    _QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
+# The cache of compiled programs outlives the run.
 os.environ.update(
-    XLA_FLAGS=" ".join(_QUICK_COMPILES),
+    XLA_FLAGS=quick_compiles.XLA_FLAGS,
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache/compiled"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
 )

@@ -28,7 +28,7 @@ def test_an_unconstrained_installation_trains(version, source, corpus, tmp_path,
     if source == "wheel":
         installed.install_wheel()
     else:
-        installed.install(f"bilm-jax @ git+{TOP.as_uri()}")
+        installed.install(f"git+{TOP.as_uri()}")
     versions = installed.run("pip", "list", "--format=freeze").split()
     record_property("versions", [x for x in versions if x.startswith(("jax=", "flax="))])
 

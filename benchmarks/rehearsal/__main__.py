@@ -24,6 +24,7 @@ import yaml
 from benchmarks.rehearsal.archive import read_sentences, write_benchmark
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.runs.run import Run
+from tests import quick_compiles
 from tests.file_server import FileServer
 from tests.installation import PINNED, TOP, Installation
 
@@ -152,8 +153,13 @@ def set_up(work: Path, text: str | None, stack: contextlib.ExitStack) -> Shell:
     server = stack.enter_context(FileServer(folder / "served"))
     (recipe,) = (work / "venv").glob("lib/*/site-packages/bilm_jax/_bundled/data/lm1b.yaml")
     recipe.write_text(yaml.dump(write_benchmark(read_sentences(text), server.folder, server.url)))
-    alone = {"JAX_PLATFORMS": "cpu", "BILM_CACHE": str(folder / "cache"), "no_proxy": "127.0.0.1"}
-    return Shell(folder, installed.environment | alone)
+    variables = {
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": quick_compiles.XLA_FLAGS,
+        "BILM_CACHE": str(folder / "cache"),
+        "no_proxy": "127.0.0.1",
+    }
+    return Shell(folder, installed.environment | variables)
 
 
 def main() -> None:
