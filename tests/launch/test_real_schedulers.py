@@ -229,7 +229,16 @@ def api_server(tmp_path, monkeypatch):
         tiny.wait_until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
         crd = gzip.decompress(definition.read_bytes()).decode()
         network.run("hub", "kubectl", "create", "--filename=-", input=crd)
-        network.run("hub", "kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        # `kubectl wait` fails outright while the definition has no conditions yet.
+        wait = [
+            *network.on("hub"),
+            "kubectl",
+            "wait",
+            "--for=condition=Established",
+            "crd",
+            "--all",
+        ]
+        tiny.wait_until(lambda: subprocess.run(wait, capture_output=True).returncode == 0)
         yield network
 
 
