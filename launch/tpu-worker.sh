@@ -30,13 +30,15 @@ supervise() {
   wait $child
 }
 
-# The images' own Python is too old, so uv fetches one.
+# The images' own Python is too old, so uv fetches one. The launcher's versions override the bounds
+# of a tracker that it did not have, which could otherwise keep the job from being installed.
 install() {
   storage cp "$folder/bilm-jax.tar.gz" . &&
     tar -xzf bilm-jax.tar.gz &&
     python3 -m pip install --quiet --upgrade --target tools uv==0.13.15 &&
     tools/bin/uv venv --quiet --clear --python @{python_version} venv &&
-    tools/bin/uv pip install --quiet --python venv --requirement requirements.txt &&
+    tools/bin/uv pip install --quiet --python venv \
+      --requirement requirements.txt --override requirements.txt &&
     touch installed
 }
 

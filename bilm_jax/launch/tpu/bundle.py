@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Sequence
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from bilm_jax.io.paths import bundled
 _WORKERS = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
 
 
-def make_bundle(extras: Sequence[str]) -> bytes:
+def make_bundle(extras: tuple[str, ...]) -> bytes:
     """A .tar.gz, whose `requirements.txt` installs what bilm-jax with those extras needs."""
 
     def source_only(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
@@ -33,7 +33,8 @@ def make_bundle(extras: Sequence[str]) -> bytes:
     return content.getvalue()
 
 
-def _pinned(extras: Sequence[str]) -> list[str]:
+@cache
+def _pinned(extras: tuple[str, ...]) -> tuple[str, ...]:
     """Every dependency, direct or not, at the version that is installed here. One that is not
     installed here, such as libtpu, keeps the range that its dependant asks for."""
     lines: set[str] = set()
@@ -54,4 +55,4 @@ def _pinned(extras: Sequence[str]) -> list[str]:
             features = {(package, feature) for feature in ("", *needed.extras)} - seen
             seen |= features
             waiting += features
-    return sorted(lines)
+    return tuple(sorted(lines))
