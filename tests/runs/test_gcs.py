@@ -143,7 +143,7 @@ def test_a_save_that_keeps_writing_may_outlast_the_timeout(
 
     bucket.fault = fault
     command = tiny.train_arguments(corpus, RUN, "train.steps=5", "cluster.timeout_s=6")
-    job = jobs.launch(2, command, tmp_path / "log", "--max-restarts", 0)
+    job = jobs.launch(2, command, tmp_path / "log", "--max-restarts", 0, cwd=tmp_path)
     assert job.wait(600) == 0, (tmp_path / "log").read_text()
     record_property("seconds of saving", times[-1] - times[0])
     assert bucket.steps("run") == [5] and times[-1] - times[0] > 3 * 6
