@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Integer
 from bilm_jax.config.schema import EncoderConfig
 from bilm_jax.model.weights import WeightSource, normal, parameter, uniform
 from bilm_jax.ops.compute import Compute, linear
+from bilm_jax.ops.highway import highway
+from bilm_jax.ops.lookup import look_up
 from bilm_jax.ops.pooling import max_over_windows
 from bilm_jax.text.characters import CHARACTERS, PADDING
 
@@ -33,6 +35,9 @@ class Highway(nnx.Module):
         self.transform = Affine(source, f"{name}.transform", size, size)
 
     def __call__(self, x: Float[Array, "words c"], compute: Compute) -> Float[Array, "words c"]:
+        if compute.accelerator:
+            kernels = self.gate.kernel[...], self.transform.kernel[...]
+            return highway(compute, x, kernels, (self.gate.bias[...], self.transform.bias[...]))
         gate = jax.nn.sigmoid(self.gate(x, compute))
         return gate * jax.nn.relu(self.transform(x, compute)) + (1 - gate) * x
 
@@ -68,11 +73,8 @@ class CharacterCNN(nnx.Module):
         ids = ids.T.astype(jnp.int32)
         needed = jnp.minimum((ids != PADDING).sum(axis=0).max() + 1, columns)
         ids = jnp.pad(ids, ((0, config.widest - 1), (0, 0)), constant_values=PADDING)
-        if compute.accelerator:  # a gather's gradient would serialise on the padding character
-            one_hot = jax.nn.one_hot(ids.ravel(), CHARACTERS)
-            embedded = linear(compute, one_hot, self.characters[...]).reshape(*ids.shape, -1)
-        else:
-            embedded = self.characters[...][ids]
+        characters = self.characters[...]
+        embedded = look_up(compute, characters, ids) if compute.accelerator else characters[ids]
         windows = jnp.concatenate([embedded[i : i + columns] for i in range(config.widest)], -1)
         widths, channels = np.array(config.filters).T
         valid = np.repeat(config.max_characters - widths + 1, channels)
@@ -94,6 +96,6 @@ class Encoder(nnx.Module):
         """Encodes the words of all buckets, in order. Cutting a bucket's padding off changes
         nothing, as long as each of its words keeps its first padding character."""
         x = self.cnn(*buckets, compute=compute)
-        for highway in self.highways:
-            x = highway(x, compute)
+        for layer in self.highways:
+            x = layer(x, compute)
         return x if self.projection is None else self.projection(x, compute)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bilm_jax.model.weights import WeightSource, normal, parameter, stored
 from bilm_jax.ops.compute import Compute, linear
+from bilm_jax.ops.negatives import logsumexp_of_negatives
 
 _CHUNK_WORDS = {False: 2048, True: 32768}
 
@@ -88,6 +89,11 @@ def sampled_losses(
     negatives and no correction, this is the full softmax."""
     true = (hidden * targets.softmax.table[...]).sum(axis=-1) + targets.softmax.bias[...]
     true -= targets.log_expected
+    if compute.accelerator:
+        table = negatives.softmax.table[...]
+        offsets = negatives.softmax.bias[...] - negatives.log_expected
+        ids = jnp.asarray(targets.ids), jnp.asarray(negatives.ids)
+        return jax.nn.softplus(logsumexp_of_negatives(compute, hidden, table, offsets, ids) - true)
     false = negatives.softmax(hidden, compute) - negatives.log_expected[..., None, :]
     false = jnp.where(targets.ids[..., None] == negatives.ids[..., None, :], -jnp.inf, false)
     shift = lax.stop_gradient(jnp.maximum(true, false.max(axis=-1)))

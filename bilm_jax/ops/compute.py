@@ -25,6 +25,8 @@ class Compute:
     lstm: LSTMImplementation = "scan"
     emulated: bool = False
     """The devices are CPUs that stand in for an accelerator."""
+    has_float16: bool = False
+    """float16 matmuls are as fast as bfloat16 ones, as on a GPU."""
 
     def cast(self, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -38,7 +40,12 @@ class Compute:
 
     def rounded_matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
         """A matmul whose result is in `dtype`, for when a float32 copy would waste memory."""
-        return self.matmul(a, b) if self.dtype == "float32" else self.cast(a) @ self.cast(b)
+        if self.dtype == "float32":
+            return self.matmul(a, b)
+        if self.accelerator:
+            return self.cast(a) @ self.cast(b)
+        # XLA's fast CPU kernel gives only float32, and the cast would be folded into the matmul.
+        return self.cast(lax.optimization_barrier(self.matmul(a, b)))
 
     def transposed_matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b m n"]) -> Array:
         """`a.T @ b`, the form of every weight gradient."""
@@ -67,7 +74,13 @@ def compute_for(
         precision = "float32" if platform == "cpu" or _is_before_ampere(device) else "bfloat16"
     if lstm == "auto":
         lstm = "unrolled" if platform == "gpu" and precision == "bfloat16" else "scan"
-    return Compute(precision, platform != "cpu", lstm, emulated=platform != device.platform)
+    return Compute(
+        dtype=precision,
+        accelerator=platform != "cpu",
+        lstm=lstm,
+        emulated=platform != device.platform,
+        has_float16=platform == "gpu",
+    )
 
 
 def training_compute(device: jax.Device, config: Config) -> Compute:
@@ -78,6 +91,12 @@ def training_compute(device: jax.Device, config: Config) -> Compute:
 def _is_before_ampere(device: jax.Device) -> bool:
     capability = str(getattr(device, "compute_capability", "8"))
     return capability[0].isdigit() and float(capability) < 8
+
+
+def unmerged(a: Array, b: Array) -> tuple[Array, Array]:
+    """Returns a matmul's operands. XLA merges matmuls that share one, and copies all the others to
+    do so, which this prevents."""
+    return lax.optimization_barrier((a, b))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

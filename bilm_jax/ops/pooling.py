@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, unmerged
 
 _Saved = tuple[Array, Array, Array, Array]
 
@@ -34,10 +34,11 @@ def _forward(
     windows, kernel = compute.cast(windows), compute.cast(kernel)
     columns, words, _ = windows.shape
     if compute.accelerator:
-        responses = compute.matmul(windows.reshape(columns * words, -1), kernel)
+        responses = _responses(compute, windows.reshape(columns * words, -1), kernel)
         allowed = jnp.arange(columns)[:, None, None] < valid
         responses = jnp.where(allowed, responses.reshape(columns, words, -1), -jnp.inf)
-        return responses.max(0), (windows, kernel, responses.argmax(0).astype(jnp.int16), needed)
+        winner = lax.argmax(responses, 0, jnp.int16)
+        return responses.max(0).astype(jnp.float32), (windows, kernel, winner, needed)
 
     def visit(position: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         best, winner = so_far
@@ -51,12 +52,21 @@ def _forward(
     return best, (windows, kernel, winner, needed)
 
 
+def _responses(compute: Compute, windows: Array, kernel: Array) -> Array:
+    """An accelerator's time goes to writing and reading these. Rounded to bfloat16, they would
+    pick other winners. float16 rounds an eighth as much, which is less than the operands were."""
+    if compute.has_float16 and compute.dtype == "bfloat16":
+        return jnp.matmul(*unmerged(windows.astype(jnp.float16), kernel.astype(jnp.float16)))
+    return compute.matmul(windows, kernel)
+
+
 def _backward(compute: Compute, saved: _Saved, d_best: Array) -> tuple[Array, Array, None, None]:
     windows, kernel, winner, needed = saved
     columns, words, _ = windows.shape
     if compute.accelerator:
         won = winner == jnp.arange(columns)[:, None, None]
         d_responses = jnp.where(won, compute.cast(d_best), 0).reshape(columns * words, -1)
+        d_responses, kernel = unmerged(d_responses, kernel)
         d_windows = compute.matmul(d_responses, kernel.T).reshape(windows.shape)
         d_kernel = compute.transposed_matmul(windows.reshape(columns * words, -1), d_responses)
         return d_windows, d_kernel, None, None

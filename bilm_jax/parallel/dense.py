@@ -24,6 +24,7 @@ from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import AXIS, REPLICATED
 
 _LEAST_SHARDED_FRACTION = 0.01  # of all dense weights; a smaller array is not worth a collective
+_SMALL_SIZE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,12 @@ class DenseLayout:
         """Inside `shard_map`, returns this device's part of the squared norm."""
 
         def squares(name: str, x: Array, axis: int | None) -> Array:
-            return jnp.square(x).sum() / (self.mesh.size if axis is None else 1)
+            return jnp.square(x) / (self.mesh.size if axis is None else 1)
 
-        return jnp.asarray(sum(jax.tree.leaves(self._map(squares, shards))))
+        parts = jax.tree.leaves(self._map(squares, shards))
+        # One kernel sums all the small arrays, where each would have launched two.
+        vectors = [(x if x.size <= _SMALL_SIZE else x.sum(axis=-1)).ravel() for x in parts]
+        return lax.optimization_barrier(jnp.concatenate(vectors)).sum()
 
     def replica(self, model: BiLM) -> BiLM:
         """Returns the whole weights on this process's first device. All processes must call it."""

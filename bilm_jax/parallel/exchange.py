@@ -77,8 +77,9 @@ class Exchange:
         return value
 
     def fetch(self, shard: Softmax) -> Words:
+        """Returns the words in the dtypes in which they travel, on a lone device too."""
         if self._layout.devices == 1:
-            return tuple(_take(shard, ids) for ids in self._ids)
+            return tuple(self._narrowed(_take(shard, ids)) for ids in self._ids)
 
         def received(round: _Round) -> Words:
             messages = self._send(_take(shard, round.asked.ravel()))
@@ -96,7 +97,8 @@ class Exchange:
             if self._layout.devices == 1:
                 return messages
             totals = _zeros(messages, self._capacity.served)
-            return _add(totals, round.entries.ravel(), self._send(messages))
+            received = optax.tree.cast(self._send(messages), jnp.float32)
+            return _add(totals, round.entries.ravel(), received)
 
         first = summed(self._first)
 
@@ -145,10 +147,12 @@ class Exchange:
         return lax.while_loop(unfinished, another, (self._first.ends, value))[1]
 
     def _send(self, messages: Softmax) -> Softmax:
-        def send(x: Array) -> Array:
-            return _swap(x.astype(self._dtype) if x.ndim > 1 else x).astype(x.dtype)
+        return jax.tree.map(_swap, self._narrowed(messages))
 
-        return jax.tree.map(send, messages)
+    def _narrowed(self, words: Softmax) -> Softmax:
+        return jax.tree.map(
+            lambda x: x.astype(self._dtype) if x.ndim > words.bias.ndim else x, words
+        )
 
 
 class ServedGradients(NamedTuple):

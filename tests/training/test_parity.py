@@ -1,10 +1,11 @@
 """Five steps of bilm-tf, replayed through the step that `bilm train` runs."""
 
+import jax
 import numpy as np
 import pytest
 
 from bilm_jax.corpus.negatives import Draw, log_expected_count
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.step.shape import BatchShape
 from tests import reference
@@ -89,28 +90,17 @@ def test_five_steps_match_bilm_tf(softmax, devices, accelerator, record_property
     record_property("largest_errors", errors)
 
 
-def bfloat16_step(lstm):
-    _, result, arrays, recording = next(replay("sampled", 1, Compute("bfloat16", True, lstm)))
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_a_bfloat16_step_is_within_a_few_roundings_of_float32(platform):
+    """One step only: this model's later steps drift apart after any rounding of its weights."""
+    compute = compute_for(jax.devices()[0], "bfloat16", emulate=platform)
+    _, result, ours, recording = next(replay("sampled", 1, compute))
     assert result.losses.mean() == pytest.approx(recording["step1/loss"], abs=1e-3)
-    return arrays, recording
-
-
-def assert_within_a_few_roundings(ours, theirs, recording):
     before = stored_arrays(recording, "before")
+    theirs = stored_arrays(recording, "after_step1")
     for name in (name for name in before if name.startswith("weights")):
         update = np.linalg.norm(theirs[name] - before[name])
         assert 1e-4 < np.linalg.norm(ours[name] - theirs[name]) / update < 1e-2, name
-
-
-def test_a_bfloat16_step_is_within_a_few_roundings_of_float32():
-    """One step only: this model's later steps drift apart after any rounding of its weights."""
-    arrays, recording = bfloat16_step("scan")
-    assert_within_a_few_roundings(arrays, stored_arrays(recording, "after_step1"), recording)
-
-
-def test_a_gpus_bfloat16_step_is_within_a_few_roundings_of_the_plain_lstms():
-    (unrolled, recording), (plain, _) = bfloat16_step("unrolled"), bfloat16_step("plain")
-    assert_within_a_few_roundings(unrolled, plain, recording)
 
 
 def test_expected_counts_match_tensorflows_sampler():

@@ -5,27 +5,41 @@ a position's gates in their final place and precision, and the backward pass rea
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array
 
 from bilm_jax.config.schema import LSTMConfig
 from bilm_jax.ops.compute import Compute
 from bilm_jax.ops.lstm import scan
-from bilm_jax.ops.lstm.cell import (
-    Activations,
-    Kernels,
-    LSTMState,
-    clip,
-    update_cell,
-    update_from_parts,
-)
+from bilm_jax.ops.lstm.cell import Activations, Kernels, LSTMState, clip, update_from_parts
+from bilm_jax.ops.lstm.packing import deinterleave, interleave, join_rows
 
 _MOST_POSITIONS = 32
 
-_Saved = tuple[Kernels, Array, list[tuple[Array, Array, Array, Array, Array]]]
+
+class _Weights(NamedTuple):
+    joint: Array
+    """The kernel of `[x, h]`, with its gates interleaved."""
+    bias: Array
+    projection: Array | None
+
+
+class _Position(NamedTuple):
+    """What the backward pass needs of one position."""
+
+    inputs: Array
+    gates: Array
+    previous_cell: Array
+    unprojected: Array
+    hidden: Array
+
+
+_Saved = tuple[_Weights, list[_Position]]
 
 
 def run(
@@ -46,68 +60,102 @@ def _unrolled(
 def _forward(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[tuple[Activations, LSTMState], _Saved]:
-    bias, kernels = kernels.bias[:, None], jax.tree.map(compute.cast, kernels)
-    joint = jnp.concatenate([kernels.input, kernels.recurrent], axis=1)
-    (cell, hidden), steps, outputs = state, [], []
+    weights = _prepare(compute, kernels)
+    cell, hidden = state
+    positions = []
     for t in range(x.shape[1]):
         inputs = compute.cast(jnp.concatenate([x[:, t], hidden], axis=-1))
-        gates = compute.rounded_matmul(inputs, joint)
-        new_cell, hidden = update_cell(gates + bias, cell, config.cell_clip)
+        gates = compute.rounded_matmul(inputs, weights.joint)
+        new_cell, hidden = update_from_parts(_gate_parts(gates, weights), cell, config.cell_clip)
         # The barriers stop XLA from recomputing earlier positions inside later kernels.
         new_cell, unprojected = lax.optimization_barrier((new_cell, compute.cast(hidden)))
-        if kernels.projection is not None:
-            hidden = clip(compute.matmul(unprojected, kernels.projection), config.projection_clip)
-        steps.append((inputs, gates, cell, unprojected, hidden))
-        outputs.append(hidden)
+        if weights.projection is not None:
+            hidden = clip(compute.matmul(unprojected, weights.projection), config.projection_clip)
+        positions.append(_Position(inputs, gates, cell, unprojected, hidden))
         cell = new_cell
-    return (jnp.stack(outputs, axis=1), LSTMState(cell, hidden)), (kernels, bias, steps)
+    outputs = jnp.stack([position.hidden for position in positions], axis=1)
+    return (outputs, LSTMState(cell, hidden)), (weights, positions)
 
 
 def _backward(
     config: LSTMConfig, compute: Compute, saved: _Saved, cotangents: tuple[Activations, LSTMState]
 ) -> tuple[Kernels, Activations, LSTMState]:
-    kernels, bias, steps = saved
+    weights, positions = saved
     d_outputs, (d_cell, d_hidden) = cotangents
-    d_steps = []
-    for t in reversed(range(len(steps))):
-        _, gates, cell, _, hidden = steps[t]
+    all_d_x: list[Array] = []
+    all_d_gates: list[Array] = []
+    all_d_projected: list[Array] = []
+    for t, position in reversed(list(enumerate(positions))):
         d_hidden += d_outputs[:, t]
-        if kernels.projection is not None and config.projection_clip is not None:
-            d_hidden *= jnp.abs(hidden) < config.projection_clip
-        d_projected = compute.cast(d_hidden)
-        if kernels.projection is not None:
-            d_hidden = compute.rounded_matmul(d_projected, kernels.projection.mT)
-        gates, cell, d_hidden = lax.optimization_barrier((gates, cell, d_hidden))
-        parts = jnp.split(gates + bias, 4, axis=-1)
-        _, pull_back = jax.vjp(partial(update_from_parts, limit=config.cell_clip), parts, cell)
-        d_parts, d_cell = pull_back((d_cell, d_hidden.astype(jnp.float32)))
-        # Rounded before they are joined, or XLA passes float32 from one kernel to the next.
-        d_parts, d_cell = lax.optimization_barrier((list(map(compute.cast, d_parts)), d_cell))
-        d_gates = lax.optimization_barrier(jnp.concatenate(d_parts, axis=-1))
-        d_hidden = compute.matmul(d_gates, kernels.recurrent.mT)
-        d_steps.append((steps[t][0], steps[t][3], d_projected, d_gates))
+        if weights.projection is not None:
+            if config.projection_clip is not None:
+                d_hidden *= jnp.abs(position.hidden) < config.projection_clip
+            all_d_projected.insert(0, compute.cast(d_hidden))
+            d_hidden = compute.rounded_matmul(all_d_projected[0], weights.projection.mT)
+        d_gates, d_cell = _gate_gradients(config, compute, weights, position, d_cell, d_hidden)
+        d_x, d_hidden = jnp.split(compute.matmul(d_gates, weights.joint.mT), 2, axis=-1)
+        all_d_gates.insert(0, d_gates)
+        all_d_x.insert(0, d_x)
 
-    *narrow, wide = zip(*reversed(d_steps), strict=True)
-    (inputs, unprojected, d_projected), d_gates = map(_in_place, narrow), jnp.concatenate(wide, 1)
-    d_joint = compute.transposed_matmul(inputs, d_gates)
-    d_projection = compute.transposed_matmul(unprojected, d_projected) if config.projects else None
-    d_x = compute.matmul(d_gates, kernels.input.mT).reshape(d_outputs.shape)
+    d_x = jnp.stack(all_d_x, axis=1)
+    d_kernels, d_x = _weight_gradients(compute, positions, all_d_gates, all_d_projected, d_x)
+    return d_kernels, d_x, LSTMState(d_cell.astype(jnp.float32), d_hidden)
+
+
+def _prepare(compute: Compute, kernels: Kernels) -> _Weights:
+    joint = compute.cast(jnp.concatenate([kernels.input, kernels.recurrent], axis=1))
+    projection = jax.tree.map(compute.cast, kernels.projection)
+    return _Weights(interleave(jnp.split(joint, 4, axis=-1)), kernels.bias[:, None], projection)
+
+
+def _gate_parts(gates: Array, weights: _Weights) -> list[Array]:
+    biases = jnp.split(weights.bias, 4, axis=-1)
+    return [part + bias for part, bias in zip(deinterleave(gates), biases, strict=True)]
+
+
+def _gate_gradients(
+    config: LSTMConfig,
+    compute: Compute,
+    weights: _Weights,
+    position: _Position,
+    d_cell: Array,
+    d_unprojected: Array,
+) -> tuple[Array, Array]:
+    """Returns the gradients of a position's gates and of the cell before it, from one kernel."""
+    gates, cell, d_unprojected = lax.optimization_barrier(
+        (position.gates, position.previous_cell, d_unprojected)
+    )
+    update = partial(update_from_parts, limit=config.cell_clip)
+    _, pull_back = jax.vjp(update, _gate_parts(gates, weights), cell)
+    d_parts, d_cell = pull_back((d_cell.astype(jnp.float32), d_unprojected.astype(jnp.float32)))
+    d_gates = interleave([compute.cast(part) for part in d_parts])
+    return lax.optimization_barrier((d_gates, compute.cast(d_cell)))
+
+
+def _weight_gradients(
+    compute: Compute,
+    positions: list[_Position],
+    d_gates: list[Array],
+    d_projected: list[Array],
+    d_x: Array,
+) -> tuple[Kernels, Array]:
+    """Each is one matmul over all positions. `d_x` is passed through, and waits for them."""
+    joined = jnp.concatenate(d_gates, axis=1)  # XLA joins these in the kernel that sums them
+    d_bias = joined.sum(axis=1, dtype=jnp.float32)
+    inputs = join_rows([position.inputs for position in positions])
+    d_joint = compute.rounded_matmul(inputs.mT, joined)
+    d_projection = None
+    if d_projected:
+        unprojected = join_rows([position.unprojected for position in positions])
+        d_projection = compute.rounded_matmul(unprojected.mT, join_rows(d_projected))
     # XLA would leave the weights' gradients until last, when no work remains to hide their traffic.
-    d_joint, d_projection, d_x = lax.optimization_barrier((d_joint, d_projection, d_x))
-    d_input, d_recurrent = jnp.split(d_joint, 2, axis=1)
-    d_kernels = Kernels(d_input, d_recurrent, d_gates.sum(axis=1, dtype=jnp.float32), d_projection)
-    return d_kernels, d_x, LSTMState(d_cell, d_hidden)
-
-
-def _in_place(parts: tuple[Array, ...]) -> Array:
-    """Concatenates along the rows by in-place updates. XLA's own kernel reaches only a quarter of
-    the memory bandwidth. The gates still use that one, since it also sums the bias's gradient."""
-    _, rows, width = parts[0].shape
-    joined = lax.empty((2, rows * len(parts), width), parts[0].dtype)
-    for t, part in enumerate(parts):
-        joined = lax.optimization_barrier(joined)
-        joined = lax.dynamic_update_slice_in_dim(joined, part, t * rows, axis=1)
-    return joined
+    d_joint, d_bias, d_projection, d_x = lax.optimization_barrier(
+        (d_joint, d_bias, d_projection, d_x)
+    )
+    d_input, d_recurrent = jnp.split(jnp.concatenate(deinterleave(d_joint), axis=-1), 2, axis=1)
+    d_bias = jnp.concatenate(deinterleave(d_bias), axis=-1)
+    d_kernels = Kernels(d_input, d_recurrent, d_bias, d_projection)
+    return optax.tree.cast(d_kernels, jnp.float32), d_x
 
 
 _unrolled.defvjp(_forward, _backward)

@@ -100,4 +100,4 @@ def _fetch(dense: DenseLayout, exchange: Exchange, state: TrainState, dtype: str
     model.encoder = exchange.meet(model.encoder)
     # The barrier makes XLA finish reading the table, so that the update can write in place.
     words = lax.optimization_barrier(exchange.fetch(state.softmax))
-    return optax.tree.cast(model, jnp.float32), words
+    return optax.tree.cast((model, words), jnp.float32)
