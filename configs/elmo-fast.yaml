@@ -6,6 +6,7 @@ base: elmo
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
   name: muon
+  orthogonalize: blocks
   learning_rate: 0.0029
   character_boost: 2
   weight_decay: 0.01

@@ -4,6 +4,7 @@ base: mini
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
   name: muon
+  orthogonalize: blocks
   learning_rate: 0.01
   character_boost: 2
   weight_decay: 0.1

@@ -133,6 +133,9 @@ class OptimizerConfig(Section):
     """Adam's decay rates."""
     momentum: BelowOne = 0.9
     """Muon's Nesterov momentum."""
+    orthogonalize: Literal["whole", "blocks"] = "whole"
+    """What Muon orthogonalises. `whole` is each matrix, in five steps. `blocks` is each LSTM gate
+    and each quarter of a highway matrix, in four steps, for half of the arithmetic at full size."""
     weight_decay: Fraction = 0.0
     """With `adamw` and `muon`, each step shrinks the matrices by this times the learning rate."""
     table_memory: Fraction = 0.92

@@ -2,25 +2,75 @@
 
 import math
 from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
 from bilm_jax.config.schema import OptimizerConfig
 from bilm_jax.ops.compute import Compute
-from bilm_jax.ops.orthogonalize import exchanged_bytes, orthogonalize, plain_flops
+from bilm_jax.ops.orthogonalize import (
+    JORDAN,
+    POLAR_EXPRESS,
+    Iteration,
+    Matrices,
+    exchanged_bytes,
+    orthogonalize,
+    orthogonalize_sharded,
+    rounded,
+)
 from bilm_jax.optim import adam
 from bilm_jax.optim.optimizer import Optimizer, Shapes, is_matrix
 
 Named = dict[str, Array]
-Shape = tuple[int, ...]
 
 _ADAM_RMS = 0.2  # the usual size of Adam's updates, which lets one learning rate serve both
+_FILTERS = "encoder.filter"
+_CUT_INTO_BLOCKS = (".input_kernel", ".recurrent_kernel", ".gate.kernel", ".transform.kernel")
+
+
+class _Method(NamedTuple):
+    iteration: Iteration
+    blocks: int
+    """An LSTM kernel or a highway matrix is cut into this many blocks of columns. In an LSTM
+    kernel, each of four blocks is a gate."""
+
+
+_METHODS = {"whole": _Method(JORDAN, blocks=1), "blocks": _Method(POLAR_EXPRESS, blocks=4)}
+
+
+class _Cut(NamedTuple):
+    """How a weight is read as a stack of matrices. A filter is one over its whole window."""
+
+    directions: int
+    rows: int
+    blocks: int
+    columns: int
+
+    @classmethod
+    def of(cls, method: _Method, name: str, shape: tuple[int, ...]) -> "_Cut":
+        directions = shape[0] if name.startswith("lstm") else 1
+        blocks = math.gcd(method.blocks, shape[-1]) if name.endswith(_CUT_INTO_BLOCKS) else 1
+        return cls(directions, math.prod(shape[:-1]) // directions, blocks, shape[-1] // blocks)
+
+    @property
+    def matrices(self) -> int:
+        return self.directions * self.blocks
+
+    def apart(self, weight: Array) -> Matrices:
+        return weight.reshape(self).swapaxes(1, 2).reshape(-1, self.rows, self.columns)
+
+    def together(self, stack: Matrices, shape: tuple[int, ...]) -> Array:
+        blocks = stack.reshape(self.directions, self.blocks, self.rows, self.columns)
+        return blocks.swapaxes(1, 2).reshape(shape)
 
 
 def build(config: OptimizerConfig) -> Optimizer:
     others = adam.build(config)
     nesterov = optax.trace(config.momentum, nesterov=True)
+    method = _METHODS[config.orthogonalize]
 
     def init(params: PyTree) -> PyTree:
         matrices, rest = _split(params)
@@ -37,13 +87,13 @@ def build(config: OptimizerConfig) -> Optimizer:
     ) -> tuple[PyTree, PyTree]:
         matrices, rest = _split(updates)
         matrices, after = nesterov.update(matrices, optax.TraceState(state["momenta"]))
-        matrices = _orthogonalized(compute, matrices)
+        matrices = _orthogonalized(compute, method, matrices)
         matrices = optax.tree.add_scale(matrices, weight_decay, _split(params)[0])
         rest, state = others.dense.update(rest, state, **keywords)
         return matrices | rest, {"momenta": after.trace} | state
 
     dense = optax.GradientTransformationExtraArgs(init, update)
-    return Optimizer(dense, others.table, _flops, _traffic)
+    return Optimizer(dense, others.table, partial(_flops, method), partial(_traffic, method))
 
 
 def _split(weights: Named) -> tuple[Named, Named]:
@@ -51,36 +101,70 @@ def _split(weights: Named) -> tuple[Named, Named]:
     return matrices, {name: x for name, x in weights.items() if name not in matrices}
 
 
-def _stacks(shapes: Shapes) -> dict[Shape, list[str]]:
-    """Groups the weights by their shape as a stack of matrices. An LSTM weight is a matrix for each
-    direction, and a filter is one over its whole window."""
-    stacks = defaultdict(list)
-    for name, shape in shapes.items():
-        if is_matrix(name):
-            one = 1, math.prod(shape[:-1]), shape[-1]
-            stacks[shape if name.startswith("lstm") else one].append(name)
-    return stacks
+def _orthogonalized(compute: Compute, method: _Method, weights: Named) -> Named:
+    cuts = _cuts(method, {name: x.shape for name, x in weights.items()})
+    stacks = {name: cut.apart(rounded(compute, weights[name])) for name, cut in cuts.items()}
+    filters = {name: x for name, x in stacks.items() if name.startswith(_FILTERS)}
+    stacks |= _orthogonalized_filters(compute, method.iteration, filters)
+    for names in _by_size(cuts).values():
+        alike = orthogonalize_sharded(compute, method.iteration, [stacks[name] for name in names])
+        stacks.update(zip(names, alike, strict=True))
+
+    def direction(name: str, cut: _Cut) -> Array:
+        whole = cut.together(stacks[name], weights[name].shape).astype(jnp.float32)
+        return _ADAM_RMS * max(cut.rows, cut.columns) ** 0.5 * whole
+
+    return {name: direction(name, cut) for name, cut in cuts.items()}
 
 
-def _orthogonalized(compute: Compute, weights: Named) -> Named:
-    results = {}
-    for shape, names in _stacks({name: x.shape for name, x in weights.items()}).items():
-        stacks = orthogonalize(compute, [weights[name].reshape(shape) for name in names])
-        for name, x in zip(names, stacks, strict=True):
-            results[name] = _ADAM_RMS * max(shape[1:]) ** 0.5 * x.reshape(weights[name].shape)
-    return results
+def _orthogonalized_filters(compute: Compute, iteration: Iteration, filters: Named) -> Named:
+    """The filters are small, so every device takes them all, in one stack that saves many kernel
+    launches. Padding a matrix with zeros leaves its singular values as they are."""
+    if not filters:
+        return {}
+    rows = max(x.shape[1] for x in filters.values())
+    columns = max(x.shape[2] for x in filters.values())
+    padded = [
+        jnp.pad(x, ((0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])))
+        for x in filters.values()
+    ]
+    stack = orthogonalize(compute, iteration, jnp.concatenate(padded))
+    return {
+        name: stack[i : i + 1, : x.shape[1], : x.shape[2]]
+        for i, (name, x) in enumerate(filters.items())
+    }
 
 
-def _flops(shapes: Shapes, devices: int) -> int:
+def _cuts(method: _Method, shapes: Shapes) -> dict[str, _Cut]:
+    return {name: _Cut.of(method, name, x) for name, x in shapes.items() if is_matrix(name)}
+
+
+def _by_size(cuts: dict[str, _Cut]) -> dict[tuple[int, int], list[str]]:
+    """Groups all weights but the filters by the sides of their matrices."""
+    groups = defaultdict(list)
+    for name, cut in cuts.items():
+        if not name.startswith(_FILTERS):
+            groups[cut.rows, cut.columns].append(name)
+    return groups
+
+
+def _counts(method: _Method, shapes: Shapes) -> dict[tuple[int, int], int]:
+    """The number of matrices of each size that the devices share out."""
+    cuts = _cuts(method, shapes)
+    groups = _by_size(cuts).items()
+    return {sides: sum(cuts[name].matrices for name in names) for sides, names in groups}
+
+
+def _flops(method: _Method, shapes: Shapes, devices: int) -> int:
     return sum(
-        math.ceil(count * len(names) / devices) * plain_flops(*sorted(sides))
-        for (count, *sides), names in _stacks(shapes).items()
+        math.ceil(count / devices) * method.iteration.flops(*sorted(sides))
+        for sides, count in _counts(method, shapes).items()
     )
 
 
-def _traffic(shapes: Shapes, devices: int) -> list[int]:
+def _traffic(method: _Method, shapes: Shapes, devices: int) -> list[int]:
     return [
         operand
-        for (count, *sides), names in _stacks(shapes).items()
-        for operand in exchanged_bytes(count * len(names), math.prod(sides), devices)
+        for sides, count in _counts(method, shapes).items()
+        for operand in exchanged_bytes(count, math.prod(sides), devices)
     ]

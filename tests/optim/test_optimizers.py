@@ -13,7 +13,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from bilm_jax.config.schema import OptimizerConfig
 from bilm_jax.ops.compute import Compute
-from bilm_jax.ops.orthogonalize import on_gram_matrices, plain
+from bilm_jax.ops.orthogonalize import JORDAN, POLAR_EXPRESS, on_gram_matrices, plain
 from bilm_jax.optim import adagrad, build_optimizer
 from bilm_jax.optim.optimizer import Optimizer, descend
 from bilm_jax.optim.schedule import Schedule
@@ -53,11 +53,54 @@ def test_both_newton_schulz_forms_follow_optax_muon(shape):
     )
     muon = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
     theirs, _ = muon.update(x, muon.init(x))
-    for ours in (plain, on_gram_matrices):
+    for ours in (partial(plain, JORDAN), partial(on_gram_matrices, JORDAN)):
         np.testing.assert_allclose(jax.jit(ours)(x), theirs, atol=2e-3)
         assert not jax.jit(ours)(0 * x).any()
-    rounded = jax.jit(plain)(x.astype(jnp.bfloat16)).astype(np.float32)
+    rounded = jax.jit(partial(plain, JORDAN))(x.astype(jnp.bfloat16)).astype(np.float32)
     assert np.linalg.norm(rounded - theirs) < 0.1 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])
+@pytest.mark.parametrize(
+    "iterate, dtype", [(plain, "float32"), (plain, "bfloat16"), (on_gram_matrices, "float32")]
+)
+def test_polar_express_brings_a_wide_range_near_one_and_overshoots_nowhere(iterate, dtype, size):
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.standard_normal((3, 32, 128)), full_matrices=False)
+    values = np.array([np.geomspace(1, 0.01, 32), np.eye(32)[0], np.zeros(32)])
+    x = jnp.asarray(size * (left * values[:, None]) @ right, dtype)
+    exactly = {"xla_allow_excess_precision": False}
+    result = jax.jit(partial(iterate, POLAR_EXPRESS), compiler_options=exactly)(x)
+    spread, rank_one, zero = np.linalg.svdvals(np.asarray(result, np.float32))
+    assert spread.min() > 0.7 and spread.max() < 1.3
+    assert 0.7 < rank_one.max() < 1.3 and not zero.any()
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_in_blocks_muon_orthogonalises_each_gate_and_each_quarter_of_a_highway(accelerator):
+    shapes = {
+        "lstm0.input_kernel": (2, 4, 64),
+        "encoder.highway0.gate.kernel": (16, 16),
+        "encoder.filter0.kernel": (1, 4, 16),
+        "encoder.filter1.kernel": (3, 4, 3),
+    }
+    rng = np.random.default_rng(0)
+    gradients = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    gradients["lstm0.input_kernel"][..., :16] *= 1e-5  # within the whole, this gate would be lost
+    dense = build_optimizer(OptimizerConfig(name="muon", orthogonalize="blocks")).dense
+    update = jax.jit(partial(dense.update, compute=Compute(accelerator=accelerator)))
+    weights = optax.tree.ones_like(gradients)
+    steps, _ = update(gradients, dense.init(weights), weights, count=0, weight_decay=0.0)
+
+    def matrices(x):
+        yield from np.concatenate(np.split(x["lstm0.input_kernel"], 4, axis=-1))
+        yield from np.split(x["encoder.highway0.gate.kernel"], 4, axis=-1)
+        yield x["encoder.filter0.kernel"].reshape(4, 16)
+        yield x["encoder.filter1.kernel"].reshape(12, 3)
+
+    for step, gradient in zip(matrices(steps), matrices(gradients), strict=True):
+        left, _, right = np.linalg.svd(gradient, full_matrices=False)
+        assert np.linalg.norm(step / (0.2 * max(step.shape) ** 0.5) - left @ right, 2) < 0.3
 
 
 def test_muon_takes_the_matrices_and_leaves_the_rest_to_adam():
