@@ -66,8 +66,10 @@ def _doctor(arguments: argparse.Namespace) -> None:
     from bilm_jax.training.train import doctor
 
     found = doctor(TrainArguments(**train_options(arguments)))
+    from bilm_jax.planning.network_check import assumed_all_reduce_s, network_warnings
     from bilm_jax.runtime.processes import is_leader
 
+    warnings = network_warnings(found)
     lines = [
         *(
             f"Process {index}, on {host.name}: {host.devices} x {host.device_kind}"
@@ -78,6 +80,8 @@ def _doctor(arguments: argparse.Namespace) -> None:
         f"{found.all_reduce_s * 1e3:,.1f} ms",
         f"Save of a checkpoint ({found.checkpoint_bytes / 1e6:,.1f} MB): {found.save_s:,.1f} s, of "
         f"which training waits for {found.save_pause_s:,.1f} s. Restore: {found.restore_s:,.1f} s",
+        *(f"Warning: {warning}" for warning in warnings),
     ]
     if is_leader():
-        shared.show(arguments, asdict(found), "\n".join(lines))
+        judgement = {"assumed_all_reduce_s": assumed_all_reduce_s(found), "warnings": warnings}
+        shared.show(arguments, asdict(found) | judgement, "\n".join(lines))

@@ -53,12 +53,13 @@ def count_memory(shape: BatchShape, compute: Compute) -> Memory:
     negatives = config.softmax.negatives or shape.vocabulary
     recurrent = positions * lstm.layers * lstm.cells * (5 * half + 4)
     fetched = 2 * shape.rows * (config.train.unroll + negatives // shape.draw_rows)
-    softmax = 8 * positions * negatives + 8 * fetched * lstm.dim
+    softmax = 2 * half * positions * negatives + 8 * fetched * lstm.dim
     words = sum(bucket.words for bucket in shape.buckets)
-    own = _with_state(optimizer.dense, dense_shapes(config.model)) * updated_weights(shape) / dense
+    own_fraction = updated_weights(shape) / dense
+    own = own_fraction * bytes_with_state(optimizer.dense, dense_shapes(config.model))
     return Memory(
         weights=round(own) + dense * (4 + half),
-        table=_with_state(optimizer.table, softmax_shapes(config.model, shard)),
+        table=bytes_with_state(optimizer.table, softmax_shapes(config.model, shard)),
         activations=recurrent + softmax + 16 * words * encoder.channels * (1 + encoder.highways),
     )
 
@@ -91,7 +92,9 @@ def _size(dtype: str) -> int:
     return jax.numpy.dtype(dtype).itemsize
 
 
-def _with_state(optimizer: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]) -> int:
+def bytes_with_state(
+    optimizer: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]
+) -> int:
     """Returns the bytes of some weights and of their optimiser state."""
     weights = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
     arrays = jax.tree.leaves((weights, jax.eval_shape(optimizer.init, weights)))

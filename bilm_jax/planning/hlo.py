@@ -14,6 +14,7 @@ _INSTRUCTION = re.compile(
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 _NAME = re.compile(r"%[\w.-]+")
+_CONTRACTED_AXES = re.compile(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d",]*)')
 _KINDS = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
 
 
@@ -27,6 +28,14 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[str]
     attributes: str
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.bytes for array in self.results)
+
+    def called(self, attribute: str) -> str:
+        """Returns the name of the computation that this attribute gives, such as a loop's body."""
+        return re.findall(rf"{attribute}=({_NAME.pattern})", self.attributes)[0]
 
 
 Computation = dict[str, Instruction]
@@ -82,12 +91,12 @@ class Program:
     def matmul_flops(self) -> float:
         """Those of cuBLAS's calls outside loops."""
         entry = self.computations[self.entry]
-        return sum(_flops(entry, instruction) for instruction in entry.values())
+        return sum(matmul_flops(entry, instruction) for instruction in entry.values())
 
     def _scheduled_collectives(self, body: Computation) -> Iterator[tuple[str, str, float, float]]:
         flops, before = 0.0, {}
         for key, instruction in body.items():
-            before[key], flops = flops, flops + _flops(body, instruction)
+            before[key], flops = flops, flops + matmul_flops(body, instruction)
         waits = {x.operands[0]: key for key, x in body.items() if x.opcode.endswith("-done")}
         for key, instruction in body.items():
             opcodes = [instruction.opcode.removesuffix("-start")]
@@ -102,7 +111,7 @@ class Program:
 
     def _loops(self, named: str) -> list[str]:
         loops = (x for x in self._instructions() if x.opcode == "while" and named in x.attributes)
-        return [name for x in loops for name in re.findall(r"body=(%[\w.-]+)", x.attributes)]
+        return [x.called("body") for x in loops]
 
     def _asynchronous(self) -> set[str]:
         starts = (x for x in self._instructions() if x.opcode == "async-start")
@@ -131,8 +140,15 @@ def _parse(text: str) -> Computation:
     }
 
 
-def _flops(body: Computation, instruction: Instruction) -> float:
-    if not (axis := re.search(r'"lhs_contracting_dimensions":\["(\d)"', instruction.attributes)):
+def is_collective(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith((*_KINDS, "async-"))
+
+
+def matmul_flops(body: Computation, instruction: Instruction) -> float:
+    """Returns 0 for what is neither a `dot` nor a call of cuBLAS."""
+    contracted = _CONTRACTED_AXES.search(instruction.attributes)
+    if not contracted:
         return 0.0
     left = body[instruction.operands[0]].results[0]
-    return 2.0 * math.prod(instruction.results[0].shape) * left.shape[int(axis[1])]
+    depth = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
+    return 2.0 * math.prod(instruction.results[0].shape) * depth

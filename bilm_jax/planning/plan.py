@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,20 +12,22 @@ from bilm_jax.config.schema import Config
 from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError, is_out_of_memory
-from bilm_jax.formats.stored_model import count_parameters, dense_shapes
 from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.optim import build_optimizer
+from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.planning import timing
-from bilm_jax.planning.arithmetic import count_collectives, count_memory, updated_weights
+from bilm_jax.planning.arithmetic import count_collectives, count_memory
 from bilm_jax.planning.compiled import compile_step, memory_needed
+from bilm_jax.planning.counted_kernels import counted_kernels, gradient_kernels, update_kernels
 from bilm_jax.planning.hlo import Collective, Program
-from bilm_jax.planning.targets import Target
+from bilm_jax.planning.kernels import compiled_kernels
+from bilm_jax.planning.targets import Chip, Target
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.start.settings import check_devices, check_negatives, resolve
 from bilm_jax.training.step.shape import BatchShape, Sampler
 
 BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
 _LOW_EFFICIENCY = 0.7
+_EFFICIENT_ROWS = 384  # with fewer, much of a step goes to moving the weights
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +58,15 @@ class Plan:
     estimated_input_s: float
     """A host's time for a batch. It makes batches while the chips work."""
     estimated_efficiency: float
-    """Tokens per second and chip, against one chip that has at least 384 of the rows."""
+    """Tokens per second and chip, against one chip that takes the same steps alone."""
     estimated_tokens_per_s: float
     estimated_hours: float
     """Start-up included."""
     warnings: list[str]
+    kernels: list[timing.KernelTime]
+    """What `estimated_compute_s` is the sum of, longest first."""
+    kernels_source: str
+    """`compiler` or `estimate`. Only a GPU's compiled program is read for its kernels."""
 
 
 def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
@@ -85,13 +92,15 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
     usual = [x for x in found or count_collectives(shape, compute) if x.in_every_step]
     sent = sum(x.bytes_sent for x in usual)
 
-    compute_s = _compute_seconds(shape, target)
+    gpu_program = program if target.is_gpu else None
+    kernels = compiled_kernels(gpu_program) if gpu_program else counted_kernels(shape, compute)
+    compute_s = timing.compute_seconds(chip, compute.dtype, kernels)
     flops = max(program.matmul_flops() if program else 0, shape.flops / target.chips)
     wait_s = timing.waiting_seconds(usual, chip.links, target.chips, compute_s / flops)
     input_s = tokens * min(1, chip.host_chips / target.chips) / timing.HOST_TOKENS_PER_S
-    step_s, steps = max(compute_s + wait_s, input_s), config.train.total_steps(steps_per_epoch)
-    alone = _on_one_chip(shape, sample, spellings)
-    efficiency = shape.rows / step_s / (alone.rows / _compute_seconds(alone, target))
+    step_s = max(compute_s + wait_s, input_s)
+    steps = config.train.total_steps(steps_per_epoch)
+    efficiency = _useful_fraction(shape, sample, spellings, chip, compute) * (compute_s / step_s)
     return Plan(
         target=target.name,
         chips=target.chips,
@@ -117,6 +126,8 @@ def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
         estimated_tokens_per_s=tokens / step_s,
         estimated_hours=(timing.START_UP_S + steps * step_s) / 3600,
         warnings=_warnings(shape, efficiency, compute_s, wait_s, input_s),
+        kernels=timing.kernel_times(chip, compute.dtype, kernels),
+        kernels_source="compiler" if gpu_program else "estimate",
     )
 
 
@@ -142,21 +153,24 @@ def _compile(
     return memory_needed(compiled), Program(compiled.as_text() or "")
 
 
-def _compute_seconds(shape: BatchShape, target: Target) -> float:
-    config, chips = shape.config, shape.devices
-    passes = count_parameters(config.model) * config.cluster.microbatches
-    flops = shape.flops / chips
-    flops += build_optimizer(config.optimizer).flops(dense_shapes(config.model), chips)
-    return timing.compute_seconds(target.chip, flops, passes, updated_weights(shape))
-
-
-def _on_one_chip(shape: BatchShape, sample: Sampler, spellings: Spellings) -> BatchShape:
-    rows = min(shape.config.train.global_batch, timing.MEASURED_ROWS)
-    changes = {"train.global_batch": shape.rows}
-    if rows > shape.rows:
-        changes = {"train.global_batch": rows, "cluster.microbatches": 1}
-    config = override(shape.config, changes, "plan")
-    return BatchShape.fitting(sample, spellings, config, shape.vocabulary, 1)
+def _useful_fraction(
+    shape: BatchShape, sample: Sampler, spellings: Spellings, chip: Chip, compute: Compute
+) -> float:
+    """The time in which one chip would compute the whole step, over the time that all chips spend.
+    The lone chip updates the weights once, and takes the rows in microbatches of a good size."""
+    if shape.devices == 1:
+        return 1.0
+    batch = shape.config.train.global_batch
+    rows = max(shape.microbatch_rows, min(batch, _EFFICIENT_ROWS))
+    config = override(shape.config, {"train.global_batch": rows, "cluster.microbatches": 1}, "plan")
+    microbatch = BatchShape.fitting(sample, spellings, config, shape.vocabulary, 1)
+    all_words = shape.devices * shape.capacity.served
+    whole = replace(shape, devices=1, capacity=Capacity(all_words, all_words))
+    seconds = partial(timing.compute_seconds, chip, compute.dtype)
+    alone_s = batch / rows * seconds(gradient_kernels(microbatch, compute))
+    alone_s += seconds(update_kernels(whole, compute))
+    # The two shapes come from different samples of the text, which may put this a little over 1.
+    return min(1.0, alone_s / (shape.devices * seconds(counted_kernels(shape, compute))))
 
 
 def _warnings(

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
 
 from bilm_jax.errors import BilmError
+from bilm_jax.planning.slice_names import GENERATIONS, slice_chips, slice_topology
 
 if TYPE_CHECKING:
     import jax
@@ -42,14 +43,19 @@ class Links:
 @dataclass(frozen=True)
 class Chip:
     """Memory, bfloat16 rate and memory bandwidth are NVIDIA's figures, and for TPUs those of JAX's
-    `tpu_info`. The utilisation is an H100's, on the work that grows with the rows."""
+    `tpu_info`. The defaults are an H100's, and are assumed for the other chips."""
 
     memory: float
     flops_per_s: float
     memory_bytes_per_s: float
     links: Links
     host_chips: int
-    utilisation: float = 0.33
+    utilisation: float = 605 / 989
+    """The fraction of `flops_per_s` that a large matmul reaches."""
+    memory_utilisation: float = 0.9
+    launch_s: float = 2e-6
+    float32_slowdown: float = 14
+    """How many times as long a matmul takes in float32."""
 
 
 _CHIPS = {
@@ -62,7 +68,16 @@ _CHIPS = {
     "h200": Chip(141e9, 989e12, 4800e9, Links(_NODE_GPUS, 300e9, 200e9, 45e9), _NODE_GPUS),
     "b200": Chip(180e9, 2250e12, 7670e9, Links(_NODE_GPUS, 600e9, 200e9, 45e9), _NODE_GPUS),
 }
-_TPU_SIDES = {"v5e": 2, "v6e": 2, "v4": 3, "v5p": 3}
+_TPU_SIDES = {generation.chip: generation.sides for generation in GENERATIONS.values()}
+_TPU_KINDS = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5e": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "TPU v6e": "v6e",
+}
 # What XLA needs besides: the name, compute capability, multiprocessors, FP32 units and shared
 # memory in KiB of each, clock rate in GHz, and L2 cache in MiB.
 _GPUS = {
@@ -92,22 +107,37 @@ def find_target(name: str, network_gbits: float | None = None) -> Target:
         raise BilmError(f"--network-gbits is for nodes of GPUs, which --target {name} is not.")
     if name == "local":
         return _local()
+    if chips := slice_chips(name):
+        _check_size(name, chips)
+        name = slice_topology(name, chips)
     match = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*)*)", name)
     sides = match[2].split("x") if match else []
     if not match or len(sides) != (dict.fromkeys(_GPUS, 1) | _TPU_SIDES).get(match[1]):
         raise BilmError(
             f"--target {name}: write local, a100:8, h100:8, h200:8, b200:8, v5e:8x8, v6e:8x8, "
-            "v4:4x4x4 or v5p:4x4x4."
+            "v4:4x4x4, v5p:4x4x4, or a slice's name such as v5litepod-64."
         )
     kind, chip, chips = match[1], _CHIPS[match[1]], math.prod(map(int, sides))
-    if chips > _MOST_CHIPS:
-        raise BilmError(f"--target {name} has more than the limit of {_MOST_CHIPS:,} chips.")
+    _check_size(name, chips)
     if network_gbits:
         chip = replace(chip, links=chip.links.limited_to(network_gbits * 1e9 / 8))
     # The plugins are wanted only as compilers. They must not look for chips or a metadata server.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     devices = _gpu_devices(kind, chips) if kind in _GPUS else _tpu_devices(name)
     return Target(name, chip, chips, devices)
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    """Returns the chip that JAX calls `device_kind`, if it is known."""
+    if device_kind in _TPU_KINDS:
+        return _CHIPS[_TPU_KINDS[device_kind]]
+    words = re.findall(r"[a-z0-9]+", device_kind.lower())
+    return next((_CHIPS[kind] for kind in _GPUS if kind in words), None)
+
+
+def _check_size(name: str, chips: int) -> None:
+    if chips > _MOST_CHIPS:
+        raise BilmError(f"--target {name} has more than the limit of {_MOST_CHIPS:,} chips.")
 
 
 def _gpu_devices(kind: str, chips: int) -> "list[jax.Device] | None":
@@ -155,8 +185,11 @@ def _local() -> Target:
     devices = jax.local_devices()
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", host)
-    rate = matmul_rate(compute_for(devices[0], "auto"))
+    timed = compute_for(devices[0], "auto")
+    rate = matmul_rate(timed)
     # Whole steps reach these fractions of a large matmul's rate, on CPUs and on an H100.
     utilisation, link = (0.7, 10e9) if devices[0].platform == "cpu" else (0.43, 200e9)
-    chip = Chip(memory, rate, math.inf, Links.torus(link), len(devices), utilisation)
+    chip = Chip(memory, rate, math.inf, Links.torus(link), len(devices), utilisation, launch_s=0)
+    if timed.dtype == "float32":
+        chip = replace(chip, float32_slowdown=1)
     return Target("local", chip, len(devices), devices)

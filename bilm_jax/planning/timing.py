@@ -1,25 +1,53 @@
-"""An estimate of a step's time, from its arithmetic and its collectives.
+"""An estimate of a step's time, from its kernels and its collectives.
 
-The compute time rests on one measurement: `elmo` takes 17.1 ms on one H100. By arithmetic, 3.5 ms
-of that go to moving the dense weights through memory, whatever the rows, and the rest to the rows.
+A kernel takes the time of a launch, plus the longer of its arithmetic and its memory traffic. That
+knows nothing of caches, or of a kernel's own inefficiency.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from bilm_jax.planning.hlo import Collective
+from bilm_jax.planning.kernels import Kernel
 from bilm_jax.planning.targets import Chip, Links
 
-MEASURED_ROWS = 384
 START_UP_S = 43 + 25  # measured on an H100's host: compiling, and all else before the first step
 HOST_TOKENS_PER_S = 3.5e6  # measured on two cores; more are not counted, since that is unmeasured
-_FORWARD_BACKWARD_BYTES, _UPDATE_BYTES = 88, 37  # through memory, for each dense weight
 
 
-def compute_seconds(chip: Chip, flops: float, weights: int, updated_weights: float) -> float:
-    """The time in which one chip would take its part of a step, if it never waited for others."""
-    moved = _FORWARD_BACKWARD_BYTES * weights + _UPDATE_BYTES * updated_weights
-    return flops / (chip.utilisation * chip.flops_per_s) + moved / chip.memory_bytes_per_s
+@dataclass(frozen=True)
+class KernelTime:
+    """All of a step's kernels that have one name."""
+
+    name: str
+    launches: int
+    estimated_s: float
+
+
+def compute_seconds(chip: Chip, dtype: str, kernels: Sequence[Kernel]) -> float:
+    """The time in which one chip would run these, if it never waited for others."""
+    flops_per_s = chip.utilisation * chip.flops_per_s
+    if dtype == "float32":
+        flops_per_s /= chip.float32_slowdown
+    bytes_per_s = chip.memory_utilisation * chip.memory_bytes_per_s
+    return sum(
+        x.launches * (chip.launch_s + max(x.flops / flops_per_s, x.bytes / bytes_per_s))
+        for x in kernels
+    )
+
+
+def kernel_times(chip: Chip, dtype: str, kernels: Sequence[Kernel]) -> list[KernelTime]:
+    """The longest come first."""
+    by_name = defaultdict(list)
+    for kernel in kernels:
+        by_name[kernel.name].append(kernel)
+    times = [
+        KernelTime(name, sum(x.launches for x in alike), compute_seconds(chip, dtype, alike))
+        for name, alike in by_name.items()
+    ]
+    return sorted(times, key=lambda time: -time.estimated_s)
 
 
 def collective_seconds(collective: Collective, links: Links, chips: int) -> float:

@@ -12,14 +12,15 @@ import pytest
 from bilm_jax.ops.lstm.scan import _over_time
 from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
 from bilm_jax.planning.hlo import Collective, Program
-from bilm_jax.planning.targets import Links
-from bilm_jax.planning.timing import collective_seconds, waiting_seconds
+from bilm_jax.planning.kernels import Kernel, compiled_kernels
+from bilm_jax.planning.targets import Chip, Links, find_target
+from bilm_jax.planning.timing import collective_seconds, compute_seconds, waiting_seconds
 from tests import tiny
 
 TABLE = 793_471 * 512
 ADAM = "--set=optimizer.name=adam"
-# Beyond Adam's, three stacks of matrices go to their devices and back, and a lone one is gathered.
-MUON_COLLECTIVES = 20 + 3 * 2 + 1
+# Beyond Adam's, three stacks of matrices go to their devices and back.
+MUON_COLLECTIVES = 20 + 3 * 2
 needs_gpu_compiler = pytest.mark.skipif(
     find_spec("jax_cuda13_plugin") is None, reason="this needs the plan-gpu extra"
 )
@@ -40,6 +41,46 @@ ENTRY %main (a: bf16[8,10], b: f32[5]) -> bf16[8,10] {
   ROOT %end = bf16[8,10]{1,0} async-done(%go)
 }
 """
+# Three times, a loop writes a row in place. Another loop has no known length.
+KERNELS = """
+%put (all: f32[8,10], source: f32[4,10], at: s32[]) -> f32[8,10] {
+  %all = f32[8,10]{1,0} parameter(0)
+  %source = f32[4,10]{1,0} parameter(1)
+  %at = s32[] parameter(2)
+  %row = f32[1,10]{1,0} slice(%source), slice={[0:1], [0:10]}
+  ROOT %new = f32[8,10]{1,0} dynamic-update-slice(%all, %row, %at, %at)
+}
+
+%body (x: f32[8,10]) -> f32[8,10] {
+  %x = f32[8,10]{1,0} parameter(0)
+  ROOT %write.1 = f32[8,10]{1,0} fusion(%x, %y, %i), kind=kLoop, calls=%put
+}
+
+ENTRY %main (a: bf16[8,10], b: f32[8,10]) -> f32[8,10] {
+  %a = bf16[8,10]{1,0} parameter(0)
+  %b = f32[8,10]{1,0} parameter(1)
+  %dot = (f32[8,8]{1,0}, s8[64]{0}) custom-call(%a, %a), config={"lhs_contracting_dimensions":["1"]}
+  %sum = f32[8,10]{1,0} all-reduce(%b)
+  %known = f32[8,10]{1,0} while(%sum), body=%body, config={"known_trip_count":{"n":"3"}}
+  %unknown = f32[8,10]{1,0} while(%known), body=%body
+  ROOT %end = f32[8,10]{1,0} copy(%unknown)
+}
+"""
+
+
+def test_a_kernel_counts_only_the_bytes_that_it_touches_and_as_often_as_it_runs():
+    assert compiled_kernels(Program(KERNELS)) == [
+        Kernel("matmul [8, 8] over 10", bytes=2 * 160 + 256, flops=2 * 8 * 8 * 10),
+        Kernel("write [8, 10]", bytes=40 + 4 + 40, launches=3),
+        Kernel("copy [8, 10]", bytes=2 * 320),
+    ]
+
+
+def test_a_kernel_takes_a_launch_and_the_longer_of_its_arithmetic_and_its_traffic():
+    chip = Chip(0, 200, 20, Links.torus(1), 1, 0.5, 0.5, launch_s=1, float32_slowdown=10)
+    kernels = [Kernel("arithmetic", bytes=10, flops=300), Kernel("traffic", 50, 100, launches=2)]
+    assert compute_seconds(chip, "bfloat16", kernels) == (1 + 3) + 2 * (1 + 5)
+    assert compute_seconds(chip, "float32", kernels) == (1 + 30) + 2 * (1 + 10)
 
 
 def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_loop(
@@ -108,8 +149,8 @@ def no_gpu_compiler(monkeypatch):
 
 def test_an_uncompiled_plan_counts_what_the_compiler_found_muon_to_send(bilm, no_gpu_compiler):
     muon, adam = (
-        bilm("plan", "elmo-node", "--target=h100:8", "--json", *x).json["bytes_sent_per_chip"]
-        for x in ([], [ADAM])
+        bilm("plan", "elmo-node", "--target=h100:8", "--json", x).json["bytes_sent_per_chip"]
+        for x in ("--set=optimizer.orthogonalize=whole", ADAM)
     )
     # The compiled programs were recorded to the nearest megabyte.
     assert muon - adam == pytest.approx(454e6 - 401e6, abs=1e6)
@@ -120,7 +161,11 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu
     plan = result.json
     assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
     assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
-    assert plan["estimated_tokens_per_s"] == pytest.approx(450_000, rel=0.05)  # as was measured
+    assert plan["estimated_compute_s"] == pytest.approx(14.4e-3, rel=0.05)  # as when compiled
+    assert plan["kernels_source"] == "estimate" and plan["kernels"][0]["name"] == "LSTM gates"
+    assert sum(x["estimated_s"] for x in plan["kernels"]) == pytest.approx(
+        plan["estimated_compute_s"]
+    )
     assert plan["estimated_efficiency"] == 1 and not plan["warnings"] and "plan-gpu" in result.err
     text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=131072").out
     assert "does not fit. Raise cluster.microbatches" in text and "not a measurement" in text
@@ -129,6 +174,37 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")
     bilm("plan", "elmo", "--target", "v5e:8x8", "--network-gbits", 9).refuses("nodes of GPUs")
+
+
+@pytest.mark.parametrize(
+    "name, topology",
+    [
+        ("v5litepod-1", "v5e:1x1"),
+        ("v5litepod-64", "v5e:8x8"),
+        ("v6e-32", "v6e:4x8"),
+        ("v4-8", "v4:2x2x1"),
+        ("v5p-32", "v5p:2x2x4"),
+        ("v5p-64", "v5p:2x4x4"),
+        ("v5p-384", "v5p:4x4x12"),
+        ("v4-512", "v4:4x8x8"),
+    ],
+)
+def test_a_target_may_be_the_name_of_a_slice(name, topology, no_gpu_compiler):
+    assert find_target(name) == find_target(topology)
+
+
+def test_a_slice_that_cannot_exist_is_refused(bilm):
+    bilm("plan", "elmo", "--target", "v5litepod-48").refuses("no slice", "48 chips")
+    bilm("plan", "elmo", "--target", "v6e-99999999999999").refuses("limit of 8,192")
+    bilm("plan", "elmo", "--target", "v3-8").refuses("v5litepod-64")
+
+
+def test_sharing_muons_work_does_not_count_as_efficiency(bilm, no_gpu_compiler, monkeypatch):
+    monkeypatch.setattr("bilm_jax.planning.timing.HOST_TOKENS_PER_S", 1e9)
+    monkeypatch.setattr("bilm_jax.planning.timing.waiting_seconds", lambda *_: 0.0)
+    whole = "--set=optimizer.orthogonalize=whole"
+    result = bilm("plan", "elmo-node", "--target=h100:8", whole, "--json")
+    assert 0.9 < result.json["estimated_efficiency"] < 1
 
 
 def test_a_plan_warns_of_too_few_rows_a_slow_network_and_a_slow_host(bilm, no_gpu_compiler):
@@ -142,10 +218,14 @@ def test_a_plan_warns_of_too_few_rows_a_slow_network_and_a_slow_host(bilm, no_gp
     assert slow["estimated_compute_s"] == fast["estimated_compute_s"]
 
 
-def compiled_plan(*arguments):
+def plan_with_compiler(*arguments):
     command = sys.executable, "-m", "bilm_jax", "plan", *arguments, "--json"
     environment = {name: x for name, x in os.environ.items() if name != "XLA_FLAGS"}
-    plan = json.loads(subprocess.check_output(command, env=environment))
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def compiled_plan(*arguments):
+    plan = plan_with_compiler(*arguments)
     assert plan["fits"] and plan["memory_source"] == "compiler" and plan["collectives"]
     assert not any(one["in_time_loop"] for one in plan["collectives"])
     assert max(one["largest_array"] for one in plan["collectives"]) < TABLE / 10
@@ -169,16 +249,25 @@ def test_the_full_step_for_gpus_sends_little_and_beside_compute(preset, target, 
 @needs_gpu_compiler
 def test_muon_keeps_a_nodes_traffic_low_and_adds_no_collective_to_its_iteration():
     plan = compiled_plan("elmo-node", "--target", "h100:8")
-    assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
+    assert plan["bytes_sent_per_chip"] < 420e6 and plan["overlapped_fraction"] > 0.6
+    assert plan["kernels_source"] == "compiler" and plan["estimated_compute_s"] < 15e-3
     assert sum(one["in_every_step"] for one in plan["collectives"]) <= MUON_COLLECTIVES
 
 
 @pytest.mark.drill
 @needs_gpu_compiler
-def test_muon_keeps_a_pod_efficient():
+def test_muon_keeps_a_pod_fast():
     plan = compiled_plan("elmo-pod", "--target", "h100:64")
-    assert plan["estimated_efficiency"] > 0.7 and plan["overlapped_fraction"] > 0.6
+    assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6
+    assert plan["estimated_tokens_per_s"] > 17e6
     assert sum(one["in_every_step"] for one in plan["collectives"]) <= MUON_COLLECTIVES
+
+
+@pytest.mark.drill
+@needs_gpu_compiler
+@pytest.mark.parametrize("preset, most_s", [("elmo", 14.5e-3), ("elmo-fast", 17e-3)])
+def test_the_kernels_of_one_gpus_step_move_few_bytes(preset, most_s):
+    assert plan_with_compiler(preset, "--target", "h100:1")["estimated_compute_s"] < most_s
 
 
 @pytest.mark.drill

@@ -17,6 +17,7 @@ def test_it_measures_a_checkpoint_of_the_real_size_and_leaves_the_run_alone(
     assert [(host["devices"], host["device_kind"]) for host in found["hosts"]] == [(4, "cpu")]
     assert found["checkpoint_bytes"] == sum(x.nbytes for x in tiny.checkpoint(trained).values())
     assert found["save_s"] >= found["save_pause_s"] > 0 and found["all_reduce_s"] > 0
+    assert found["assumed_all_reduce_s"] is None and not found["warnings"]  # these are CPUs
     files = [{x.relative_to(r) for x in r.rglob("*") if x.is_file()} for r in (run, trained)]
     assert files[0] == files[1]
 

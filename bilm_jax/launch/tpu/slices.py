@@ -14,15 +14,14 @@ from typing import Annotated, Any, NamedTuple
 from bilm_jax.errors import BilmError
 from bilm_jax.launch.job import Flag
 from bilm_jax.launch.tpu.gcloud import Answer, gcloud
+from bilm_jax.planning.slice_names import GENERATIONS, slice_chips
 
 _LABEL = "bilm-launch"
-# For each generation: its software, and what a type's number must be divided by to give JAX's
-# devices. The number counts cores up to v5p, and JAX joins the two cores of a v4 or v5p chip.
-_GENERATIONS = {
-    "v4": ("tpu-ubuntu2204-base", 2),
-    "v5litepod": ("v2-alpha-tpuv5-lite", 1),
-    "v5p": ("v2-alpha-tpuv5", 2),
-    "v6e": ("v2-alpha-tpuv6e", 1),
+_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5litepod": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
 }
 _QUEUED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
 # The API refuses to delete a queued resource in these states. PROVISIONING can last for hours.
@@ -78,7 +77,7 @@ class Slice:
     def check(self) -> None:
         if not re.fullmatch(r"[a-z][-a-z0-9]*", self.name):
             raise BilmError(f"--name {self.name}: use small letters, digits and hyphens.")
-        if self._generation in _GENERATIONS and self.devices is None:
+        if self._generation in GENERATIONS and self.devices is None:
             raise BilmError(f"--accelerator {self.accelerator}: write it as in v5litepod-64.")
         if self.spot and self.reserved:
             raise BilmError("A slice is either --spot or --reserved. Choose one.")
@@ -86,15 +85,12 @@ class Slice:
             if given := [name for name in _CREATION_OPTIONS if getattr(self, name)]:
                 flag = given[0].replace("_", "-")
                 raise BilmError(f"--{flag} describes a new slice, so it cannot go with --existing.")
-        elif not self.runtime and self._generation not in _GENERATIONS:
+        elif not self.runtime and self._generation not in _RUNTIMES:
             raise BilmError(f"No runtime is known for {self.accelerator}. Name it with --runtime.")
 
     @property
     def devices(self) -> int | None:
-        size = self.accelerator.partition("-")[2]
-        if self._generation not in _GENERATIONS or not size.isdecimal():
-            return None
-        return max(1, int(size) // _GENERATIONS[self._generation][1])
+        return slice_chips(self.accelerator)
 
     def start(self, script: str) -> Answer:
         """Gets `script` running on every worker, by creating the slice unless it is `existing`."""
@@ -135,7 +131,7 @@ class Slice:
         if self.existing:
             remote = f"--command={shlex.join(['bash', '-c', script])}"
             return self._command("tpu-vm", "ssh", "--worker=all", remote)
-        runtime = self.runtime or _GENERATIONS[self._generation][0]
+        runtime = self.runtime or _RUNTIMES[self._generation]
         options = {
             "node-id": self.queued and self.name,
             "accelerator-type": self.accelerator,

@@ -1,0 +1,95 @@
+"""The kernels that a compiled GPU program launches, each with its arithmetic and its traffic."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from bilm_jax.planning.hlo import Computation, Instruction, Program, is_collective, matmul_flops
+
+_LAUNCH_NOTHING = {
+    "bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "partition-id", "tuple"
+}  # fmt: skip
+_READS_A_PART = ("slice", "dynamic-slice", "gather")
+_UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}
+
+
+class Kernel(NamedTuple):
+    name: str
+    bytes: float
+    """Those that one launch reads from and writes to the chip's memory."""
+    flops: float = 0.0
+    """Those of its matmul."""
+    launches: int = 1
+
+
+def compiled_kernels(program: Program) -> list[Kernel]:
+    """Collectives are left out. So are loops of unknown length: they serve the batches that
+    overflow, and normally run zero times."""
+    return list(_launched(program, program.entry, 1))
+
+
+def _launched(program: Program, computation: str, times: int) -> Iterator[Kernel]:
+    body = program.computations[computation]
+    for key, instruction in body.items():
+        if instruction.opcode == "while":
+            if trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes):
+                yield from _launched(program, instruction.called("body"), times * int(trips[1]))
+        elif instruction.opcode == "call":
+            yield from _launched(program, instruction.called("to_apply"), times)
+        elif _is_kernel(instruction):
+            yield _kernel(program, body, key)._replace(launches=times)
+
+
+def _is_kernel(instruction: Instruction) -> bool:
+    if instruction.opcode in _LAUNCH_NOTHING or is_collective(instruction):
+        return False
+    return '"AllocateBuffer"' not in instruction.attributes
+
+
+def _kernel(program: Program, body: Computation, key: str) -> Kernel:
+    instruction = body[key]
+    if instruction.opcode == "fusion":
+        fused = program.computations[instruction.called("calls")]
+        largest = max(instruction.results, key=lambda array: array.bytes)
+        name = f"{key[1:].partition('.')[0]} {list(largest.shape)}"
+        moved = _bytes_read(fused) + _bytes_written(fused, next(reversed(fused)))
+        return Kernel(name, moved, sum(matmul_flops(fused, x) for x in fused.values()))
+    read = sum(body[operand].bytes for operand in instruction.operands)
+    result = instruction.results[0]
+    if flops := matmul_flops(body, instruction):  # its other result is cuBLAS's scratch space
+        depth = round(flops / (2 * math.prod(result.shape)))
+        return Kernel(f"matmul {list(result.shape)} over {depth}", read + result.bytes, flops)
+    return Kernel(f"{instruction.opcode} {list(result.shape)}", read + instruction.bytes)
+
+
+def _bytes_read(fused: Computation) -> float:
+    """A slice reads only its part of a parameter, and an update in place reads none of it."""
+
+    @cache
+    def needed(name: str) -> float:
+        """The fraction of an instruction's result that the kernel uses."""
+        users = {key: user for key, user in fused.items() if name in user.operands}
+        whole = 0.0 if users else 1.0
+        parts = 0.0
+        for key, user in users.items():
+            is_first = user.operands[0] == name
+            if is_first and user.opcode in _READS_A_PART:
+                parts += needed(key) * user.bytes / max(fused[name].bytes, 1)
+            elif not (is_first and user.opcode in _UPDATE_OPERAND):
+                whole = max(whole, needed(key))
+        return min(1.0, whole + parts)
+
+    for name in reversed(fused):  # users come first, so that no recursion is deep
+        needed(name)
+    return sum(needed(name) * x.bytes for name, x in fused.items() if x.opcode == "parameter")
+
+
+def _bytes_written(fused: Computation, name: str) -> int:
+    instruction = fused[name]
+    if instruction.opcode in ("tuple", "bitcast"):
+        return sum(_bytes_written(fused, operand) for operand in instruction.operands)
+    if instruction.opcode in _UPDATE_OPERAND:
+        return fused[instruction.operands[_UPDATE_OPERAND[instruction.opcode]]].bytes
+    return instruction.bytes
