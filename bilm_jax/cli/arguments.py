@@ -10,7 +10,7 @@ from bilm_jax.runtime.devices import use_compilation_cache
 from bilm_jax.text.reader import ReadOptions
 
 if TYPE_CHECKING:
-    from bilm_jax.inference.model import Model
+    from bilm_jax.inference.model import Model, Precision
     from bilm_jax.text.sources import Source
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -92,9 +92,10 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
                         help="default: the model's own, or whitespace")  # fmt: skip
 
 
-def load_model(arguments: argparse.Namespace) -> "Model":
+def load_model(arguments: argparse.Namespace, precision: "Precision" = "float32") -> "Model":
     use_compilation_cache()
-    return bilm_jax.load(arguments.model, **options(arguments, "step", "options", "tokenizer"))
+    chosen = options(arguments, "step", "options", "tokenizer")
+    return bilm_jax.load(arguments.model, precision=precision, **chosen)
 
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:

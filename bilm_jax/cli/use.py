@@ -19,6 +19,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("--state", choices=["carried", "warm", "zero"], default="carried")
     parser.add_argument("--streams", type=shared.positive, default=64, metavar="N",
                         help="rows that carry state side by side (default: 64)")  # fmt: skip
+    _add_precision(parser)
     shared.add_reading(parser)
     shared.add_json(parser)
 
@@ -46,7 +47,13 @@ def _add_per_line(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("text", metavar="TEXT", help=shared.TEXT_HELP)
     parser.add_argument("--state", choices=["warm", "zero"], default="warm")
+    _add_precision(parser)
     shared.add_reading(parser)
+
+
+def _add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32",
+                        help="of the matmuls (default: float32)")  # fmt: skip
 
 
 def _layers(text: str) -> list[int] | str:
@@ -59,7 +66,7 @@ def _layers(text: str) -> list[int] | str:
 def _eval(arguments: argparse.Namespace) -> None:
     shared.sources(arguments.text, arguments)  # a wrong name is refused before the model loads
     options = shared.options(arguments, "state", "streams", "encoding", "text_field")
-    result = shared.load_model(arguments).evaluate(arguments.text, **options)
+    result = shared.load_model(arguments, arguments.precision).evaluate(arguments.text, **options)
     text = _describe(result)
     if result.all_heldout_shards:
         text = (
@@ -96,7 +103,8 @@ def _score(arguments: argparse.Namespace) -> None:
     sources = shared.sources([arguments.text], arguments)
     from bilm_jax.inference.lines import score_lines
 
-    for record in score_lines(shared.load_model(arguments), sources, arguments.state):
+    model = shared.load_model(arguments, arguments.precision)
+    for record in score_lines(model, sources, arguments.state):
         print(json.dumps(record))
 
 
@@ -105,7 +113,8 @@ def _embed(arguments: argparse.Namespace) -> None:
     from bilm_jax.inference.embedding_job import EmbedOptions, embed_to_file
 
     options = EmbedOptions(arguments.state, arguments.layers, arguments.dtype, arguments.pool)
-    lines = embed_to_file(shared.load_model(arguments), sources, arguments.out, options)
+    model = shared.load_model(arguments, arguments.precision)
+    lines = embed_to_file(model, sources, arguments.out, options)
     print(f"Wrote the vectors of {lines:,} lines to {arguments.out}")
 
 

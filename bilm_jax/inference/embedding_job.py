@@ -59,11 +59,14 @@ def embed_to_file(
             check_length(len(sentence), f"{names(sources)}: line {lines}")
         for _, array in sorted((model.stored.weights | model.stored.start).items()):
             digest.update(zlib.crc32(array.data).to_bytes(4))
+        settings = asdict(options) | {"tokenizer": model.stored.tokenizer.kind}
+        if model.precision != "float32":  # so that a job never resumes in another precision
+            digest.update(model.precision.encode())
+            settings["precision"] = model.precision
         size += lines * sample.nbytes if pooled else tokens * sample.nbytes
         size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
         log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
 
-        settings = asdict(options) | {"tokenizer": model.stored.tokenizer.kind}
         about = {"model": model.stored.name} | {k: x for k, x in settings.items() if x is not None}
         contents = Contents(
             sample, lines if pooled else None, about, _lines(model, sources, options)

@@ -64,6 +64,8 @@ def export(
     if isinstance(model, Model) and step is not None:
         raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
     loaded = model if isinstance(model, Model) else load(model, step)
+    if loaded.precision != "float32":  # an export is checked more closely than bfloat16 allows
+        loaded = Model(loaded.stored)
     _write(loaded, out, format, softmax, state, quantize is not None)
     return Export(str(locate(out)), loaded.stored.name)
 

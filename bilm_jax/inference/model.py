@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import WORD_MARK
 from bilm_jax.text.vocabulary import Vocabulary
 
+Precision = Literal["float32", "bfloat16"]
 Start = Literal["warm", "zero"]
 Pool = Literal["words", "mean", "max"]
 Layers = Sequence[int] | Literal["average"] | None
@@ -53,12 +54,16 @@ class Model:
     (3, 3, 128)
     """
 
-    def __init__(self, stored: StoredModel) -> None:
-        refuse_forked_process()
-        self.stored = stored
+    precision: Precision = "float32"  # also that of a pickle that names none
 
-    def __getstate__(self) -> dict[str, StoredModel]:
-        return {"stored": self.stored.in_memory()}
+    def __init__(self, stored: StoredModel, precision: Precision = "float32") -> None:
+        refuse_forked_process()
+        require_choice("precision", precision, get_args(Precision))
+        self.stored = stored
+        self.precision = precision
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"stored": self.stored.in_memory(), "precision": self.precision}
 
     def __copy__(self) -> Self:
         return self
@@ -74,7 +79,7 @@ class Model:
             LSTMState._make(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields)
             for i in range(stored.config.lstm.layers if stored.start else 0)
         )
-        compute = compute_for(device, "float32")
+        compute = compute_for(device, self.precision)
         return WindowReader(bilm, compute, stored.tokenizer, reached or None)
 
     @property
@@ -244,15 +249,17 @@ def load(
     *,
     options: PathLike | None = None,
     tokenizer: WordTokenizer | None = None,
+    precision: Precision = "float32",
 ) -> Model:
     """Opens a run, an export, or anyone's ELMo weights.
 
     For a run, `step` is a checkpoint's step or `"best"`; the latest is the default. For an `.hdf5`
     file, `options` names its `options.json`, if that does not lie beside it. `tokenizer` replaces
-    the model's own, which for other people's weights is `"whitespace"`.
+    the model's own, which for other people's weights is `"whitespace"`. `precision` is that of the
+    matmuls. `"bfloat16"` is for GPUs, TPUs, and CPUs with AMX or AVX-512 BF16.
     """
     refuse_forked_process()
-    return Model(open_model(model, step, options, tokenizer))
+    return Model(open_model(model, step, options, tokenizer), precision)
 
 
 def check_length(tokens: int, what: str) -> None:

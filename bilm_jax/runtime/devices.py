@@ -7,6 +7,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bilm_jax.config.schema import ClusterConfig
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_CPU_INFO = Path("/proc/cpuinfo")
+_BFLOAT16_INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16"}
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 _LOOPS_IN_GRAPHS = (
@@ -119,6 +122,20 @@ def require_accelerator() -> None:
                 f"{found.upper()}. {_ACCELERATOR_ADVICE[wanted]} "
                 "Check JAX_PLATFORMS too."
             )
+
+
+def unused_bfloat16(platform_in_use: str, dtype: str) -> str | None:
+    """A notice, if the job multiplies in float32 on a CPU that has instructions for bfloat16."""
+    if platform_in_use != "cpu" or dtype != "float32" or not _CPU_INFO.exists():
+        return None
+    words = set(_CPU_INFO.read_text().split())
+    for flag, name in _BFLOAT16_INSTRUCTIONS.items():
+        if flag in words:
+            return (
+                f"This CPU has {name}, so --set train.precision=bfloat16 should train faster. "
+                "It changes the results by rounding."
+            )
+    return None
 
 
 def idle_devices(platform_in_use: str) -> str | None:

@@ -213,6 +213,8 @@ class Trainer:
         log.info(f"Model: {dense:,} parameters, and a softmax over {table.words:,} words")
         if idle := devices.idle_devices(self._device.platform):
             log.warning(idle)
+        if faster := devices.unused_bfloat16(self._device.platform, self._compute.dtype):
+            log.info(faster)
 
 
 def _place_flags(mesh: Mesh, flags: Flags) -> jax.Array:
