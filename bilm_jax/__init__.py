@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from bilm_jax.tasks.task_model import load_task as load_task
     from bilm_jax.text.sentence_lists import batch_to_ids as batch_to_ids
     from bilm_jax.training.train import train as train
+    from bilm_jax.tuning.tune import tune as tune
 
 _HOMES = {
     "prepare": "corpus.prepare",
     "load_config": "config.loading",
     "Config": "config.schema",
     "train": "training.train",
+    "tune": "tuning.tune",
     "export": "inference.export",
     "load": "inference.model",
     "Model": "inference.model",

@@ -20,12 +20,14 @@ from bilm_jax.tasks.scores import Assessment
 from bilm_jax.tasks.task_model import Classified, Tagged, TaskModel
 from bilm_jax.training.hooks.interface import LiveRun
 from bilm_jax.training.policy import TrainResult
+from bilm_jax.tuning.tune import TuneResult
 
 NOTICE = "<!-- `make docs` writes this page from the docstrings. Edit those instead. -->"
 SECTIONS = {
     "Training": [
         *(bilm_jax.prepare, CorpusReport, bilm_jax.load_config, bilm_jax.Config),
-        *(bilm_jax.train, TrainResult, LiveRun, bilm_jax.export, Export),
+        *(bilm_jax.train, TrainResult, LiveRun, bilm_jax.tune, TuneResult),
+        *(bilm_jax.export, Export),
     ],
     "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation],
     "Task models": [

@@ -20,15 +20,15 @@ PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
 PACKAGE = TOP / "bilm_jax"
 LAYERS = [
     *("version", "errors", "io", "config", "text", "corpus", "ops", "optim", "model", "parallel"),
-    *("runtime", "formats", "runs", "torch", "inference", "training", "planning", "launch"),
-    *("tasks", "analysis", "cli"),
+    *("runtime", "formats", "runs", "torch", "inference", "training", "tuning", "planning"),
+    *("launch", "tasks", "analysis", "cli"),
 ]
 
 
 def test_the_public_names():
     released = {"BilmError", "Elmo", "Model", "ScalarMix", "batch_to_ids", "load"}
     training = {"Config", "load_config", "prepare", "train", "export", "finetune", "load_task"}
-    assert set(bilm_jax.__all__) == released | training
+    assert set(bilm_jax.__all__) == released | training | {"tune"}
     assert all(callable(getattr(bilm_jax, name)) for name in bilm_jax.__all__)
 
 

@@ -7,7 +7,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from bilm_jax.cli import arguments as shared
-from bilm_jax.cli.train import add_train_arguments, train_options
+from bilm_jax.cli.train import add_train_arguments, add_tune_arguments, train_options
 from bilm_jax.errors import BilmError, Exit
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _add_common_flags(parser: argparse.ArgumentParser, max_restarts: int) -> Non
         help="default: %(default)s")  # fmt: skip
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("--skip-path-checks", action="store_true", help="for paths that only the job will see")
-    add("command", nargs="+", metavar="-- train|doctor ...")
+    add("command", nargs="+", metavar="-- train|doctor|tune ...")
 
 
 def _launch(arguments: argparse.Namespace) -> int:
@@ -112,13 +112,21 @@ def _train_command(arguments: argparse.Namespace) -> "TrainCommand":
     from bilm_jax.launch.command import TrainCommand
 
     verb, *words = arguments.command
-    if verb not in ("train", "doctor"):
-        raise BilmError("End the line with `-- train CONFIG ...` or `-- doctor CONFIG ...`.")
+    if verb not in ("train", "doctor", "tune"):
+        raise BilmError("End the line with `-- train CONFIG ...`, or with `doctor` or `tune`.")
     parser = argparse.ArgumentParser(prog=f"bilm {verb}", allow_abbrev=False)
-    add_train_arguments(parser)
-    options = train_options(parser.parse_args(words))
-    options["assignments"] = options.pop("overrides")
-    return TrainCommand(**options, verb=verb, skip_path_checks=arguments.skip_path_checks)
+    if verb == "tune":
+        add_tune_arguments(parser)
+        given = parser.parse_args(words)
+        options = shared.options(given, "config", "data", "out") | {"trial_steps": given.steps}
+    else:
+        add_train_arguments(parser)
+        given = parser.parse_args(words)
+        options = train_options(given)
+        del options["overrides"]
+    return TrainCommand(
+        **options, assignments=given.set, verb=verb, skip_path_checks=arguments.skip_path_checks
+    )
 
 
 def _build(owner: Any, values: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`bilm train` and `bilm doctor`."""
+"""`bilm train`, `bilm doctor` and `bilm tune`."""
 
 import argparse
 from dataclasses import asdict
@@ -22,6 +22,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "doctor", _doctor, "check that a cluster can hold a run")
     add_train_arguments(parser)
     shared.add_json(parser)
+    add_tune_arguments(shared.add_command(commands, "tune", _tune, "find the best learning rates"))
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,15 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init-from", metavar="MODEL", help="start from this model's weights")
     add("--branch-from", metavar="RUN", help="start from this run's whole state and settings")
     add("--step", metavar="N|best", help="the checkpoint to branch from (default: the latest)")
+
+
+def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    add = parser.add_argument
+    add("--data", required=True, metavar="CORPUS", help="made by `bilm prepare`")
+    add("--out", required=True, metavar="DIR", help="for the trials and tuned.yaml")
+    add("--steps", type=shared.positive, metavar="N",
+        help="of each trial (default: a 32nd of the run, and at least 200)")  # fmt: skip
 
 
 def train_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -59,6 +69,12 @@ def _weighted(text: str) -> tuple[str, float]:
 
 def _train(arguments: argparse.Namespace) -> int:
     return EXIT_CODES[bilm_jax.train(**train_options(arguments), take_over_process=True).state]
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    options = shared.options(arguments, "config", "data", "out", "steps")
+    result = bilm_jax.tune(**options, overrides=arguments.set, take_over_process=True)
+    return EXIT_CODES[result.state]
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

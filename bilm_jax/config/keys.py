@@ -56,6 +56,18 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     return flat
 
 
+def nested(settings: Settings) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return tree
+
+
 def settings_of(config: Config) -> Settings:
     return flatten(config.model_dump(mode="json"))
 
@@ -68,15 +80,8 @@ def override(base: Config, settings: Settings, origin: str) -> Config:
         raise BilmError(f"{origin}: unknown key '{key}'. Did you mean '{_nearest(key, flat)}'?")
     if any(settings.get(key) is not None for key in LENGTHS):
         flat |= dict.fromkeys(LENGTHS)
-    tree: dict[str, Any] = {}
-    for key, value in (flat | settings).items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(nested(flat | settings))
     except ValidationError as error:
         raise BilmError(f"{origin}: " + "; ".join(map(_describe, error.errors()))) from None
 

@@ -1,4 +1,4 @@
-"""The `train` or `doctor` command that a launcher runs, and what every launcher does with it."""
+"""The `train`, `doctor` or `tune` command that a launcher runs, and what launchers do with it."""
 
 import json
 import re
@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bilm_jax.config.loading import content_of, preset_names
+from bilm_jax.config.loading import content_of, load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import bundled
 from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.tuning.trials import Trials
 
 NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
 
@@ -23,13 +24,18 @@ class TrainCommand:
     out: str
     assignments: Sequence[str] = ()
     init_from: str | None = None
-    verb: Literal["train", "doctor"] = "train"
+    verb: Literal["train", "doctor", "tune"] = "train"
     skip_path_checks: bool = False
     branch_from: str | None = None
     step: str | None = None
     mix: Mapping[str, float] = field(default_factory=dict)
+    trial_steps: int | None = None
 
     def as_given(self) -> TrainArguments:
+        """For `tune`, these are the arguments of its first trial."""
+        if self.verb == "tune":
+            config = load_config(self.config or "", self.assignments)
+            return Trials.of(config, self.data, self.out, self.trial_steps).first_arguments()
         start = self.init_from, self.branch_from, self.step
         return TrainArguments(self.config, self.data, self.out, self.assignments, *start, self.mix)
 
@@ -40,7 +46,7 @@ class TrainCommand:
             config = json.dumps(content_of(config))
         options = [
             *(("data", self.data), ("out", self.out), ("init-from", self.init_from)),
-            *(("branch-from", self.branch_from), ("step", self.step)),
+            *(("branch-from", self.branch_from), ("step", self.step), ("steps", self.trial_steps)),
             *(("set", assignment) for assignment in self.assignments),
             *(("mix", f"{path}={weight}") for path, weight in self.mix.items()),
         ]

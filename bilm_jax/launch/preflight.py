@@ -51,12 +51,12 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
             return False
         return is_readable(path) if is_remote(path) else shares_files
 
-    arguments = train.as_given()
     paths = [train.data, train.out, train.branch_from, *train.mix]
     # A run that resumes, and a branch, may take their settings from what cannot be seen.
     config = load_config(train.config or "elmo", train.assignments)
     is_known = train.config is not None and not train.branch_from
     if all(visible(path) for path in paths if path):
+        arguments = train.as_given()
         model = train.init_from
         if model and not Run(train.out).steps() and (is_downloaded(model) or not visible(model)):
             log.warning(f"The model {model} was not checked, since only the job will open it.")

@@ -50,7 +50,8 @@ def raise_caught_signal() -> None:
 
 @contextlib.contextmanager
 def catch_signals(kind: type[Signals] = Signals) -> Iterator[Signals]:
-    signals = kind()
+    """A block within another shares its record, so that no signal is lost between two blocks."""
+    signals = next((outer for outer in _catching if type(outer) is kind), None) or kind()
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
     before = {number: signal.signal(number, signals.receive) for number in numbers}

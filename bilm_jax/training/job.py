@@ -63,7 +63,7 @@ def run_job(
     with contextlib.ExitStack() as stack:
         with watchdog.expect("starting up"):
             # Until it has the lease, a job may only read the run, and another job may change it.
-            lease = stack.enter_context(_leased(run, watchdog.timeout_s))
+            lease = stack.enter_context(leased(run, watchdog.timeout_s))
             start = processes.together(partial(decide_start, arguments))
             _check_processes_agree(start)
             _check_same_kind(run, start)
@@ -126,7 +126,7 @@ def _only_the_leader_logs() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
+def leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
     """Process 0 takes the run's lease, and the others check that they can see that it has."""
     lease = processes.together(lambda: Lease(run, lease_s) if processes.is_leader() else None)
 

@@ -75,7 +75,7 @@ def train(
         require_trackers(expected.record.config.log)
         opener = cache(open_corpus)
         corpora.open_all(data, expected.record, opener)
-        with _process_for(expected.record.config, take_over_process):
+        with set_process_up(expected.record.config, take_over_process):
             from bilm_jax.training.job import join_job, run_job
 
             with join_job(expected, may_exit=take_over_process) as watchdog:
@@ -87,7 +87,7 @@ def doctor(arguments: TrainArguments) -> "Checkup":
     start = decide_start(arguments)
     require_trackers(start.record.config.log)
     corpora.open_all(arguments.data, start.record, open_corpus)
-    with _process_for(start.record.config, take_over_process=True):
+    with set_process_up(start.record.config, take_over_process=True):
         from bilm_jax.training.doctor import examine
         from bilm_jax.training.job import join_job
         from bilm_jax.training.trainer import state_layout
@@ -97,7 +97,7 @@ def doctor(arguments: TrainArguments) -> "Checkup":
 
 
 @contextlib.contextmanager
-def _process_for(config: Config, take_over_process: bool) -> Iterator[None]:
+def set_process_up(config: Config, take_over_process: bool) -> Iterator[None]:
     with devices.xla_flags(config.train.precision, config.cluster.deterministic):
         if take_over_process:
             if count_parameters(config.model) < _SMALL_MODEL:

@@ -1,0 +1,1 @@
+"""Finding a config's two learning rates by short trials."""

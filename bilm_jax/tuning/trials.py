@@ -1,0 +1,118 @@
+"""The short runs that `tune` makes: their settings, and where they are kept."""
+
+import math
+from dataclasses import dataclass
+
+from etils import epath
+
+from bilm_jax.config.keys import Settings, frozen_differences
+from bilm_jax.config.loading import load_config
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.store import read_corpus_manifest
+from bilm_jax.errors import BilmError, require_positive
+from bilm_jax.io.paths import PathLike, list_folder, locate
+from bilm_jax.runs.lease import read_status
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.corpora import corpus_record
+from bilm_jax.training.start.settings import resolve
+from bilm_jax.tuning.search import Rates
+
+# The best dense rate is taken to fall with this power of a run's length: to a quarter, for a run
+# that is 100 times as long. That is the presets' own judgement, and is not measured.
+_LENGTH_EXPONENT = -0.3
+_FRACTION_OF_THE_RUN = 32
+_FEWEST_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Trials:
+    config: Config
+    """That of the real run."""
+    data: PathLike
+    folder: epath.Path
+    steps: int
+    run_steps: int
+
+    @classmethod
+    def of(cls, config: Config, data: PathLike, out: PathLike, steps: int | None) -> "Trials":
+        """Refuses a corpus or a folder with which the search could not work."""
+        require_positive(steps=steps)
+        if config.inherit_model:
+            raise BilmError("`tune` trains from scratch, so the config needs a model of its own.")
+        if not read_corpus_manifest(data)["report"].heldout_sentences:
+            raise BilmError(f"{data} has no held-out text, by which trials are compared.")
+        run_steps = RunRecord(config, "", corpus_record(data)).total_steps
+        usual = min(run_steps, max(_FEWEST_STEPS, run_steps // _FRACTION_OF_THE_RUN))
+        trials = cls(config, data, locate(out) / "trials", int(steps or usual), run_steps)
+        if Run(out).exists():
+            raise BilmError(f"{out} is a run. Choose another --out.")
+        if not list_folder(trials.folder):
+            Run(out).refuse_other_content()
+        trials._refuse_other_trials()
+        return trials
+
+    @property
+    def length_correction(self) -> float:
+        """The factor on the trials' best dense rate. Adagrad's steps shrink by themselves."""
+        if self.config.optimizer.name == "adagrad":
+            return 1.0
+        return (self.run_steps / self.steps) ** _LENGTH_EXPONENT
+
+    @property
+    def first_rates(self) -> Rates:
+        """The best rates for a trial, if the config's are the best for the real run."""
+        optimizer = self.config.optimizer
+        dense = optimizer.learning_rate / self.length_correction
+        return Rates(dense, optimizer.softmax_learning_rate).rounded()
+
+    def settings(self, rates: Rates) -> Config:
+        warmup_steps = min(self.config.optimizer.warmup_steps, self.steps // 10)
+        settings = rate_settings(rates) | {
+            "optimizer": {"warmup_steps": warmup_steps, "decay_start": 0, "decay_steps": None},
+            "train.steps": self.steps,
+            "train": dict.fromkeys(["target_perplexity", "max_minutes", "patience"]),
+            "eval.every_steps": self.steps,
+            "checkpoint": {"every_steps": 0, "keep": 1, "keep_every": None},
+            "log": {"tensorboard": False, "wandb": None, "mlflow": None, "profile_steps": None},
+        }
+        return load_config(self.config, settings)
+
+    def run(self, rates: Rates) -> Run:
+        return Run(self.folder / f"{rates.dense:g}_{rates.softmax:g}")
+
+    def first_arguments(self) -> TrainArguments:
+        """Whatever `train` would refuse in one trial, it would refuse in this one."""
+        rates = self.first_rates
+        return TrainArguments(self.settings(rates), self.data, self.run(rates).path)
+
+    def result(self, rates: Rates) -> float | None:
+        """Returns the perplexity of a trial that has ended, which is infinite if it diverged."""
+        run = self.run(rates)
+        state = read_status(run).get("state")
+        if state == "diverged":
+            return math.inf
+        return run.perplexities().get(self.steps) if state == "finished" else None
+
+    def _refuse_other_trials(self) -> None:
+        fingerprint = corpus_record(self.data)["fingerprint"]
+        for run in filter(Run.exists, map(Run, list_folder(self.folder))):
+            stored = run.read()
+            optimizer = stored.config.optimizer
+            rates = Rates(optimizer.learning_rate, optimizer.softmax_learning_rate)
+            wanted = resolve(self.settings(rates), self.steps)
+            differences = frozen_differences(stored.config, wanted, "that trial")
+            if stored.total_steps != self.steps:
+                differences = [f"--steps is {self.steps}, but that trial has {stored.total_steps}"]
+            if stored.corpus["fingerprint"] != fingerprint:
+                differences = [f"that trial read the corpus {stored.corpus['name']}"]
+            if differences:
+                raise BilmError(
+                    f"{run.path} is from another search: {'; '.join(differences)}. Choose another "
+                    "--out."
+                )
+
+
+def rate_settings(rates: Rates) -> Settings:
+    return {"optimizer.learning_rate": rates.dense, "optimizer.table_learning_rate": rates.softmax}

@@ -1,0 +1,100 @@
+"""`tune`, with real trials."""
+
+import threading
+
+import pytest
+
+import bilm_jax
+from bilm_jax.launch.stopping import stop
+from bilm_jax.runs.run import Run
+from bilm_jax.tuning import tune as tuning
+from bilm_jax.tuning.trials import Trials
+from tests import jobs, tiny
+
+# Rates of the order of 100 diverge.
+FAR_TOO_HIGH = "optimizer.learning_rate=64", "train.max_spike_steps=5", "log.every_steps=4"
+
+
+def tune_arguments(corpus, out, *settings):
+    return ["tune", *tiny.train_arguments(corpus, out, *settings)[1:], "--steps", 8]
+
+
+def trials(out):
+    """The perplexity of each, by its rates. That of a trial that diverged is missing."""
+    found = {run.name: Run(run).perplexities() for run in (out / "trials").iterdir()}
+    return {tuple(map(float, name.split("_"))): x.get(8) for name, x in found.items()}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, corpus):
+    out = tmp_path_factory.mktemp("tuned") / "out"
+    return out, bilm_jax.tune(tiny.CONFIG, corpus, out, steps=8, overrides=FAR_TOO_HIGH)
+
+
+def test_it_drops_trials_that_diverge_and_writes_a_config_that_trains(
+    tuned, corpus, bilm, tmp_path
+):
+    out, result = tuned
+    found = trials(out)
+    assert found[64, 64] is None and not list(out.glob("trials/*/checkpoints"))
+    best = min((rates for rates in found if found[rates]), key=found.get)
+    optimizer = result.config.optimizer
+    for axis, rate in enumerate((optimizer.learning_rate, optimizer.table_learning_rate)):
+        tried = [rates[axis] for rates in found]
+        assert min(tried) < best[axis] < max(tried) and 0.7 < rate / best[axis] < 1.42
+
+    assert bilm_jax.load_config(out / "tuned.yaml") == result.config
+    assert (out / "trials.png").read_bytes().startswith(b"\x89PNG")
+    command = tiny.train_arguments(corpus, tmp_path, "train.steps=2", config=out / "tuned.yaml")
+    assert bilm(*command).code == 0
+
+
+def test_it_stops_when_asked_and_resumes_to_the_same_result(
+    tuned, corpus, bilm, tmp_path, monkeypatch
+):
+    def ask_at_the_third(trials, rates, lease, *rest, honest=tuning._try):
+        if rates == (4, 4) and not asking.ident:
+            asking.start()
+            tiny.wait_until(lambda: lease.stop_requested)
+        return honest(trials, rates, lease, *rest)
+
+    asking = threading.Thread(target=stop, args=[str(tmp_path)])
+    monkeypatch.setattr(tuning, "_try", ask_at_the_third)
+    command = tune_arguments(corpus, tmp_path, *FAR_TOO_HIGH, "cluster.timeout_s=5")
+    assert bilm(*command).code == 130 and tiny.steps(tmp_path / "trials/4_4") == [4]
+    asking.join()
+    first = tiny.snapshot(tmp_path / "trials/64_64")
+    assert bilm(*command).code == 0
+    assert (
+        trials(tmp_path) == trials(tuned[0]) and tiny.snapshot(tmp_path / "trials/64_64") == first
+    )
+
+
+def test_the_dense_rate_is_corrected_for_the_runs_length(corpus, tmp_path):
+    small = {"train": {"steps": 20_000, "global_batch": 8}, "optimizer.learning_rate": 0.01}
+    planned = Trials.of(bilm_jax.load_config("mini-fast", small), corpus, tmp_path, 200)
+    assert planned.length_correction == pytest.approx(0.25, abs=0.002)
+    assert planned.first_rates == (0.0398, 0.1)
+    paper = Trials.of(bilm_jax.load_config("mini", small), corpus, tmp_path, None)
+    assert (paper.steps, paper.length_correction) == (625, 1)
+
+
+def test_mistakes(tuned, trained, corpus, bilm, tmp_path):
+    command = tune_arguments(corpus, tuned[0], *FAR_TOO_HIGH)
+    for launcher in ([], ["launch", "slurm", "--dry-run", "--"]):
+        bilm(*launcher, *command, "--set", "seed=1").refuses("another search", "seed is 1")
+        bilm(*launcher, *command, "--steps", 9).refuses("--steps is 9")
+        bilm(*launcher, *tune_arguments(corpus, trained)).refuses("is a run")
+        bilm(*launcher, *tune_arguments(corpus, tmp_path, "softmax.negatives=500")).refuses("101")
+    assert " tune --data=" in bilm("launch", "slurm", "--dry-run", "--", *command).out
+    (tmp_path / "thesis.txt").write_text("mine")
+    bilm(*tune_arguments(corpus, tmp_path)).refuses("Choose another --out")
+
+
+@pytest.mark.processes
+def test_two_processes_make_the_same_search(tuned, corpus, tmp_path):
+    command, log = tune_arguments(corpus, tmp_path / "out", *FAR_TOO_HIGH), tmp_path / "log"
+    assert jobs.launch(2, command, log).wait(300) == 0, log.read_text()
+    ours = bilm_jax.load_config(tmp_path / "out/tuned.yaml").optimizer
+    assert ours.learning_rate == pytest.approx(tuned[1].config.optimizer.learning_rate, rel=0.02)
+    assert trials(tmp_path / "out").keys() == trials(tuned[0]).keys()
