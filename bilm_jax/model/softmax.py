@@ -58,8 +58,8 @@ class Softmax(nnx.Module):
             ids = start + jnp.arange(size)
             counted = (ids >= i * size) & (ids < real_words)
             offsets = jnp.where(counted, lax.dynamic_slice_in_dim(bias, start, size), -jnp.inf)
-            logits = compute.matmul(hidden, lax.dynamic_slice_in_dim(table, start, size).T)
-            logits += offsets
+            chunk = lax.dynamic_slice_in_dim(table, start, size)
+            logits = compute.matmul_by_transpose(hidden, chunk) + offsets
             shift = jnp.maximum(so_far[0], logits.max(axis=1))
             total = jnp.exp(logits - shift[:, None]).sum(axis=1)
             return shift, total + so_far[1] * jnp.exp(so_far[0] - shift)

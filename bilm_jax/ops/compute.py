@@ -32,11 +32,13 @@ class Compute:
         return x.astype(self.dtype)
 
     def matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
-        # Without HIGHEST, GPUs and TPUs quietly round float32 operands to fewer bits.
-        precision = lax.Precision.HIGHEST if self.dtype == "float32" else None
-        return jnp.matmul(
-            self.cast(a), self.cast(b), precision=precision, preferred_element_type=jnp.float32
-        )
+        if self._is_cpu_bfloat16 and a.shape[-2] == 1:  # XLA's fast kernel wants two rows
+            return self.matmul(jnp.repeat(a, 2, axis=-2), b)[..., :1, :]
+        return self._contract(a, b, b.ndim - 2)
+
+    def matmul_by_transpose(self, a: Float[Array, "*b m k"], b: Float[Array, "*b n k"]) -> Array:
+        """`a @ b.T`. Given `b.T` itself, XLA's CPU compiler would widen bfloat16 to float32."""
+        return self._contract(a, b, b.ndim - 1)
 
     def rounded_matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
         """A matmul whose result is in `dtype`, for when a float32 copy would waste memory."""
@@ -53,8 +55,26 @@ class Compute:
             return self.matmul(a.mT, b)
         # XLA's fast CPU kernel refuses a transposed left side, and folds one in unless stopped.
         if a.shape[-1] <= b.shape[-1]:
-            return self.matmul(lax.optimization_barrier(a.mT), b)
-        return lax.optimization_barrier(self.matmul(lax.optimization_barrier(b.mT), a)).mT
+            return self.matmul(lax.optimization_barrier(self.operand(a.mT)), b)
+        return lax.optimization_barrier(self.transposed_matmul(b, a)).mT
+
+    def operand(self, x: Array) -> Array:
+        """Casts an array that may be a transpose, which XLA's CPU compiler would widen to float32
+        again. Flattening it hides that from the compiler."""
+        if self._is_cpu_bfloat16:
+            return lax.optimization_barrier(self.cast(x).ravel()).reshape(x.shape)
+        return self.cast(x)
+
+    @property
+    def _is_cpu_bfloat16(self) -> bool:
+        return self.dtype == "bfloat16" and not self.accelerator
+
+    def _contract(self, a: Array, b: Array, axis_of_b: int) -> Array:
+        batch = tuple(range(a.ndim - 2))
+        axes = ((a.ndim - 1,), (axis_of_b,)), (batch, batch)
+        # Without HIGHEST, GPUs and TPUs quietly round float32 operands to fewer bits.
+        precision = lax.Precision.HIGHEST if self.dtype == "float32" else None
+        return lax.dot_general(self.cast(a), self.cast(b), axes, precision, jnp.float32)
 
 
 def compute_for(
@@ -106,18 +126,19 @@ def linear(compute: Compute, x: Float[Array, "*b m k"], kernel: Float[Array, "*b
 
 
 def _linear_forward(compute: Compute, x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    kernel = compute.operand(kernel)
     y = compute.matmul(x, kernel)
     if compute.accelerator and kernel.ndim > 2:
         # For cuBLAS to add a batched bias, XLA would first write it out at the result's size.
         y = lax.optimization_barrier(y)
-    return y, (compute.cast(x), compute.cast(kernel))
+    return y, (compute.cast(x), kernel)
 
 
 def _linear_backward(
     compute: Compute, saved: tuple[Array, Array], dy: Array
 ) -> tuple[Array, Array]:
     x, kernel = saved
-    return compute.matmul(dy, kernel.mT), compute.transposed_matmul(x, dy)
+    return compute.matmul_by_transpose(dy, kernel), compute.transposed_matmul(x, dy)
 
 
 linear.defvjp(_linear_forward, _linear_backward)

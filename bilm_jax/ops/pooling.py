@@ -75,7 +75,7 @@ def _backward(compute: Compute, saved: _Saved, d_best: Array) -> tuple[Array, Ar
         d_windows, d_kernel = so_far
         d_response = jnp.where(winner == position, d_best, 0)
         return (
-            d_windows.at[position].set(compute.matmul(d_response, kernel.T)),
+            d_windows.at[position].set(compute.matmul_by_transpose(d_response, kernel)),
             d_kernel + compute.transposed_matmul(windows[position], d_response),
         )
 

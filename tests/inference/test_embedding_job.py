@@ -38,6 +38,7 @@ def test_an_interrupted_job_goes_on_where_it_stopped(
         assert bilm(*command).code == 130
     assert not out.exists()
     bilm(*command, "--state", "zero").refuses("unfinished work")
+    bilm(*command, "--precision", "bfloat16").refuses("unfinished work")
     result = bilm(*command)
     assert "9 lines, 94 tokens: about" in result.err and "Resuming at line 5" in result.err
     assert [path.name for path in tmp_path.iterdir()] == ["out.hdf5"]

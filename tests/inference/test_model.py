@@ -35,6 +35,18 @@ def test_vectors_do_not_depend_on_batch_mates_order_or_earlier_calls(model, stat
             np.testing.assert_allclose(first, second, atol=1e-5)
 
 
+def test_bfloat16_changes_vectors_and_perplexity_by_rounding_alone(model, reference_export, bilm):
+    rounded = pickle.loads(pickle.dumps(bilm_jax.load(reference_export, precision="bfloat16")))
+    ours, exact = (np.concatenate(x.embed(reference.sentences()), 1) for x in (rounded, model))
+    assert ours.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.03
+    result = bilm("eval", reference_export, reference.HELDOUT, "--precision=bfloat16", "--json")
+    ratio = result.json["perplexity"] / model.evaluate(reference.HELDOUT).perplexity
+    assert 1e-6 < abs(ratio - 1) < 0.01
+    with pytest.raises(bilm_jax.BilmError, match="bfloat16"):
+        bilm_jax.load(reference_export, precision="int8")
+
+
 def test_a_sentence_of_5000_words_among_short_ones_equals_the_plain_model(model):
     from bilm_jax.text.characters import Spellings
 

@@ -141,12 +141,12 @@ def _backward(
             if config.projection_clip is not None:
                 d_hidden *= jnp.abs(_at(tape.outputs, t)) < config.projection_clip
             d_outputs = _put(d_outputs, t, d_hidden)
-            d_hidden = compute.matmul(_at(d_outputs, t), kernels.projection.mT)
+            d_hidden = compute.matmul_by_transpose(_at(d_outputs, t), kernels.projection)
         (_, output), pull_back = jax.vjp(
             partial(update_cell, limit=config.cell_clip), _at(gates, t), _at(cells, t)
         )
         d_gates, d_cell = pull_back((d_state.cell, d_hidden))
-        d_state = LSTMState(d_cell, compute.matmul(d_gates, kernels.recurrent.mT))
+        d_state = LSTMState(d_cell, compute.matmul_by_transpose(d_gates, kernels.recurrent))
         return d_state, _put(gates, t, d_gates), d_outputs, _put(unprojected, t, output)
 
     blank = jnp.zeros(cells.shape, compute.dtype)
@@ -159,7 +159,8 @@ def _backward(
         bias=d_gates.sum(axis=1, dtype=jnp.float32),
         projection=compute.transposed_matmul(unprojected, d_projected) if config.projects else None,
     )
-    return d_kernels, compute.matmul(d_gates, kernels.input.mT).reshape(x.shape), d_state
+    d_x = compute.matmul_by_transpose(d_gates, kernels.input)
+    return d_kernels, d_x.reshape(x.shape), d_state
 
 
 run.defvjp(_forward, _backward)
