@@ -25,6 +25,8 @@ def find_python(version):
 @pytest.mark.parametrize("version", ["3.11", "3.13"])
 def test_an_unconstrained_installation_trains(version, source, corpus, tmp_path, record_property):
     installed = Installation(find_python(version), tmp_path / "venv")
+    installed.environment["BILM_CACHE"] = str(tmp_path / "cache")
+    installed.environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # for speed
     if source == "wheel":
         installed.install_wheel()
     else:
@@ -33,7 +35,9 @@ def test_an_unconstrained_installation_trains(version, source, corpus, tmp_path,
     record_property("versions", [x for x in versions if x.startswith(("jax=", "flax="))])
 
     train = tiny.train_arguments(corpus, tmp_path / "run")
-    installed.run("bilm", "launch", "local", "--processes=2", "--max-restarts=0", "--", *train)
+    launch = "bilm", "launch", "local", "--processes=2", "--max-restarts=0", "--"
+    for steps in (10, 20):  # the second start meets whatever the first has cached
+        installed.run(*launch, *train, f"--set=train.steps={steps}")
     perplexity = tiny.metrics(tmp_path / "run", "heldout_perplexity")
     assert perplexity[20] < perplexity[10]
     result = json.loads(installed.run("bilm", "eval", "run", reference.HELDOUT, "--json"))

@@ -86,13 +86,16 @@ def use_compilation_cache() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def avoid_cache_across_gpu_processes() -> None:
-    """Only process 0 writes JAX's compilation cache, so at a second start it may have a program
-    that other hosts lack. Those would wait for ever for its share of XLA's autotuning."""
+def avoid_one_sided_cache() -> None:
+    """Only process 0 writes JAX's compilation cache, so at a second start it may load a program
+    that the others compile. On GPUs, they would wait for ever for its share of XLA's autotuning.
+    On CPUs with jax 0.12, the loaded program and the compiled one deadlock in their collectives."""
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    if jax.default_backend() == "gpu" and jax.process_count() > 1:
+    backend = jax.default_backend()
+    may_hang = backend == "gpu" or (backend == "cpu" and jax.__version_info__ >= (0, 11))
+    if may_hang and jax.process_count() > 1:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()  # JAX remembers whether it has used the cache
 

@@ -21,7 +21,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from bilm_jax.errors import BilmError, UnavailableError
-from bilm_jax.runtime.devices import avoid_cache_across_gpu_processes
+from bilm_jax.runtime.devices import avoid_one_sided_cache
 from bilm_jax.runtime.environment import changed_environment
 from bilm_jax.runtime.signals import raise_caught_signal
 
@@ -63,7 +63,7 @@ def join(timeout_s: float) -> None:
             f"The job's processes did not all join within {_PEERS_SECONDS} s. Check that each "
             f"has started, and that it can reach the coordinator ({coordinator})."
         )
-    avoid_cache_across_gpu_processes()
+    avoid_one_sided_cache()
 
 
 def leave(code: int, with_peers: bool) -> None:

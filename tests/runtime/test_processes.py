@@ -89,11 +89,19 @@ def test_a_peer_that_never_comes_is_named_and_allows_a_restart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "platform, count, cached", [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)]
+    "platform, count, version, cached",
+    [
+        ("gpu", 2, (0, 10, 2), False),
+        ("gpu", 1, (0, 12, 1), True),
+        ("tpu", 2, (0, 12, 1), True),
+        ("cpu", 2, (0, 10, 2), True),
+        ("cpu", 2, (0, 12, 1), False),
+    ],
 )
-def test_only_several_gpu_processes_do_without_the_compilation_cache(
-    monkeypatch, platform, count, cached
+def test_a_job_that_the_compilation_cache_could_hang_does_without_it(
+    monkeypatch, platform, count, version, cached
 ):
+    monkeypatch.setattr(jax, "__version_info__", version)
     backend = jax.devices()[0].client
     assert compilation_cache.is_cache_used(backend)
     monkeypatch.setenv("BILM_COORDINATOR", "auto")
