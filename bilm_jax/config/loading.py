@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from bilm_jax.config.bilm_tf import from_options, is_options
 from bilm_jax.config.keys import Settings, flatten, override, settings_of
-from bilm_jax.config.schema import Config
+from bilm_jax.config.schema import Config, Provenance
 from bilm_jax.errors import BilmError
 from bilm_jax.io.documents import parse_json, parse_yaml
 from bilm_jax.io.manifests import read_manifest
@@ -46,7 +46,11 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """
     config = source if isinstance(source, Config) else _build(source)
     origin = "overrides" if isinstance(overrides, Mapping) else "--set"
-    return override(config, parse_overrides(overrides), origin)
+    settings = parse_overrides(overrides)
+    config = override(config, settings, origin)
+    preset, stated = stated_keys(source)
+    config._provenance = Provenance(preset, stated.union(settings), settings_of(config))
+    return config
 
 
 def parse_overrides(overrides: Overrides) -> Settings:
@@ -64,13 +68,17 @@ def parse_overrides(overrides: Overrides) -> Settings:
     return settings
 
 
-def stated_settings(source: ConfigSource) -> tuple[str | None, Settings]:
-    """Returns the preset on which `source` builds, and the settings that it states itself."""
+def stated_keys(source: ConfigSource) -> tuple[str | None, frozenset[str]]:
+    """Returns the preset on which `source` builds, if any, and the keys that it sets on top."""
+    if isinstance(source, Config):
+        provenance = source._provenance
+        now = settings_of(source)
+        changed = (key for key, value in provenance.loaded.items() if now[key] != value)
+        return provenance.preset, provenance.stated_keys.union(changed)
     if (name := source_name(source)) in preset_names():
-        return name, {}
+        return name, frozenset()
     content = content_of(source)
-    base = content.pop("base", None)
-    return base, flatten(content) if base else settings_of(load_config(source))
+    return content.pop("base", None), frozenset(flatten(content))
 
 
 def content_of(source: ConfigSource) -> dict[str, Any]:

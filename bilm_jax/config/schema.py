@@ -1,6 +1,7 @@
 """Every setting, with its type and range. The defaults are the paper's recipe."""
 
 import re
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Annotated, Literal, Self
 
@@ -288,6 +289,17 @@ class ClusterConfig(Section):
     """On CPU devices, train with the kernels and the rounding of a `gpu` or a `tpu`."""
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What `load_config` built a `Config` from. It plays no part in comparing two of them."""
+
+    preset: str | None = field(default=None, compare=False)
+    stated_keys: frozenset[str] = field(default=frozenset(), compare=False)
+    """The settings that the user gave, and that so do not follow the preset."""
+    loaded: dict[str, object] = field(default_factory=dict, compare=False)
+    """All settings as they were loaded. A copy of the `Config` may since have been changed."""
+
+
 class Config(Section):
     """A run's settings, in sections such as `config.train.steps`. `load_config` makes one."""
 
@@ -303,6 +315,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
+    _provenance: Provenance = Provenance()
 
     @model_validator(mode="after")
     def _target_is_measured(self) -> Self:

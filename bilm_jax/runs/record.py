@@ -40,6 +40,8 @@ class RunRecord:
     Format 1 does not have it."""
     preset: str | None = None
     """The preset that the source was, or had as its `base`."""
+    stated_keys: list[str] = field(default_factory=list)
+    """The keys that the source set on top of that preset."""
     mix: list[Mixed] = field(default_factory=list)
     parent: Parent | None = None
     lineage: list[Ancestor] = field(default_factory=list)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import yaml
 
 from bilm_jax.config.keys import changes, nested
-from bilm_jax.config.loading import ConfigSource, Overrides, load_config, stated_settings
+from bilm_jax.config.loading import ConfigSource, Overrides, load_config, stated_keys
 from bilm_jax.config.schema import Config
 from bilm_jax.io.paths import PathLike, exists, replace_file
 from bilm_jax.runs.lease import Lease
@@ -84,7 +84,7 @@ def tune(
                     "finished", load_config(trials.config, rate_settings(corrected))
                 )
                 if lease:
-                    _write_result(trials, stated_settings(config)[0], perplexities, best, corrected)
+                    _write_result(trials, stated_keys(config)[0], perplexities, best, corrected)
             if lease:
                 lease.update(state=result.state)
     return result

@@ -84,7 +84,11 @@ def test_a_run_keeps_its_recipe_whatever_its_base_becomes_and_its_file_is_called
     made = decide_start(TrainArguments("adam.yaml", corpus, "run")).record
     (Run("run").checkpoints / "5").mkdir(parents=True)
     Run("run").write(made, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
-    newer = ["checksum", *["preset"] * (version < 3), *["source_config"] * (version < 2)]
+    newer = [
+        "checksum",
+        *["preset", "stated_keys"] * (version < 3),
+        *["source_config"] * (version < 2),
+    ]
     manifest = {key: x for key, x in tiny.stored("run").items() if key not in newer}
     (tmp_path / "run/run.json").write_text(json.dumps(manifest | {"version": version}))
 
@@ -92,10 +96,20 @@ def test_a_run_keeps_its_recipe_whatever_its_base_becomes_and_its_file_is_called
     preset.write_text(changed + "optimizer: {name: muon}")
     config.write_text("base: fast\ntrain: {steps: 9}")
     inline = TrainCommand("adam.yaml", "", "").arguments(portable=True)[-1]
-    for name in ("adam.yaml", "./adam.yaml", config, shutil.copy(config, "other.yaml"), inline):
+    files = "adam.yaml", "./adam.yaml", config, shutil.copy(config, "other.yaml")
+    for name in (*files, inline, load_config("fast", {"train.steps": 9})):
         start = decide_start(TrainArguments(name, corpus, "run"))
         assert start.record.config == load_config(made.config, {"train.steps": 9})
         assert "keeps its optimizer.name, train.unroll, train.dropout" in start.notices.warnings[0]
+
+    config.write_text("base: fast")
+    length = {"train.steps": 20 if version == 3 else 7}  # only format 3 knows that a line went
+    resumed = decide_start(TrainArguments(config, corpus, "run")).record.config
+    assert resumed == load_config(made.config, length)
+    with pytest.raises(BilmError, match="seed is 1"):
+        decide_start(
+            TrainArguments(load_config("fast").model_copy(update={"seed": 1}), corpus, "run")
+        )
 
     Run("run").write(start.record, open_corpus(corpus).tokenizer, open_corpus(corpus).vocabulary)
     config.write_text("base: fast\noptimizer: {name: muon}")

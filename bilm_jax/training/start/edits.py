@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bilm_jax.config.keys import LENGTHS, Settings, changes, override, settings_of
-from bilm_jax.config.loading import ConfigSource, load_config, stated_settings
+from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_keys
 from bilm_jax.runs.record import UNKNOWN_PRESET, RunRecord
 from bilm_jax.training.start import settings
 from bilm_jax.training.start.arguments import Notices
@@ -16,18 +16,24 @@ def read_edits(
     in that source since the run last read it. What the source is called plays no part."""
     if source is None:
         return stored, {}
-    preset, stated = stated_settings(source)
+    preset, stated = stated_keys(source)
     before = stored.source_config or stored.config
     now = load_config(source)
     if stored.source_config is None:
         now = settings.fill_in(now, settings_of(stored.config))
 
-    if preset and (preset == stored.preset or (stated and stored.preset == UNKNOWN_PRESET)):
-        own = stated.keys() | (LENGTHS if stated.keys() & LENGTHS else ())
+    # An older run does not say what its file built on, and is taken to have built on the same.
+    is_a_preset = source_name(source) == preset
+    if preset and (
+        preset == stored.preset or (stored.preset == UNKNOWN_PRESET and not is_a_preset)
+    ):
+        own = stated.union(stored.stated_keys)  # to take a setting out is an edit too
+        if own.intersection(LENGTHS):
+            own = own.union(LENGTHS)
         old = settings_of(before)
         kept = {key: old[key] for key in changes(before, now) if key not in own}
         now = override(now, kept, "the run")
-        if kept and stated:
+        if kept and not is_a_preset:
             notices.warnings.append(
                 f"The run keeps its {', '.join(kept)}, whatever the preset {preset} now says."
             )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bilm_jax.config.keys import Settings, changes, override, settings_of
-from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_settings
+from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_keys
 from bilm_jax.config.schema import Config, OptimizerConfig
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import dense_shapes
@@ -51,9 +51,14 @@ def fill_in(config: Config, choices: Settings) -> Config:
 
 def with_source(record: RunRecord, source: ConfigSource) -> RunRecord:
     """Records what `source` says now, so that the user's later edits of it can be told."""
-    preset, _ = stated_settings(source)
-    name = source_name(source)
-    return replace(record, config_source=name, source_config=load_config(source), preset=preset)
+    preset, stated = stated_keys(source)
+    return replace(
+        record,
+        config_source=source_name(source),
+        source_config=load_config(source),
+        preset=preset,
+        stated_keys=sorted(stated) if preset else [],
+    )
 
 
 def describe_optimizer(arguments: TrainArguments, config: Config) -> str | None:
