@@ -45,7 +45,8 @@ class Suite:
         with Worker(self._train(recipe, words), self._cache()) as ours:
             cold = ours.steps[0]
             rate, product = self._against_product(ours)
-            last = (self.scratch / f"{recipe}-{words}/metrics.jsonl").read_text().splitlines()[-1]
+            metrics = self.scratch / f"{recipe}-{words}-auto/metrics.jsonl"
+            last = metrics.read_text().splitlines()[-1]
             flops = 1e12 * json.loads(last)["tflops_per_s"] / json.loads(last)["tokens_per_s"]
             for name in (name for name in peers if name in self.arguments.peers):
                 yield self._compare(f"train {recipe}", ours, name, peers[name], tokens)
@@ -56,6 +57,20 @@ class Suite:
             "product_gflops": product / 1e9,
             "utilisation": rate * tokens * flops / product,
         }
+
+    def bfloat16(self, recipe: str) -> Iterator[Row]:
+        """Training in bfloat16, beside our own float32 and beside PyTorch with autocast."""
+        preset, rows, words = RECIPES[recipe]
+        config = load_config(preset, [f"train.global_batch={rows}"])
+        options = self.material.bilm_tf_options(recipe, config, words)
+        peers = {"float32": self._train(recipe, words, "float32")}
+        if "pytorch" in self.arguments.peers:
+            corpus = self.material.corpus(words)
+            peers["pytorch-autocast"] = module("pytorch_train", options, corpus, "--autocast")
+        task = f"train {recipe} in bfloat16"
+        with Worker(self._train(recipe, words, "bfloat16"), self._cache()) as ours:
+            for name, command in peers.items():
+                yield self._compare(task, ours, name, command, config.train.tokens_per_step)
 
     def embedding(self, recipe: str) -> Iterator[Row]:
         return self._embed(f"embed {recipe}", recipe, lines=512, batch=64)
@@ -112,14 +127,16 @@ class Suite:
             rates = steps_per_second([ours, product], self.arguments.steps, self.arguments.seconds)
         return rates[0], rates[1] * PRODUCT_FLOPS
 
-    def _train(self, recipe: str, words: int) -> list[Any]:
+    def _train(self, recipe: str, words: int, precision: str = "auto") -> list[Any]:
         preset, rows, _ = RECIPES[recipe]
         settings = (
             f"train.global_batch={rows}",
+            f"train.precision={precision}",
             "log.every_steps=1",
             "checkpoint.every_minutes=null",
         )
-        places = "--data", self.material.corpus(words), "--out", self.scratch / f"{recipe}-{words}"
+        out = self.scratch / f"{recipe}-{words}-{precision}"
+        places = "--data", self.material.corpus(words), "--out", out
         return [
             sys.executable,
             "-m",
@@ -139,7 +156,8 @@ class Suite:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, tasks = parser.add_argument, ["training", "embedding", "singly", "int8", "evaluation"]
+    add = parser.add_argument
+    tasks = ["training", "bfloat16", "embedding", "singly", "int8", "evaluation"]
     peers = ["bilm-tf", "pytorch", "plain-jax", "allennlp", "30k-words"]
     add_material_arguments(parser)
     add("--bilm-tf-python", type=absolute, default=".venv-bilm-tf/bin/python")
@@ -152,7 +170,8 @@ def main() -> None:
 
     def rows(scratch: Path) -> Iterator[Row]:
         for task in arguments.tasks:
-            for recipe in (r for r in arguments.recipes if r != "mini" or task == "training"):
+            trains = task in ("training", "bfloat16")
+            for recipe in (r for r in arguments.recipes if r != "mini" or trains):
                 yield from getattr(Suite(arguments, scratch), task)(recipe)
 
     collect(rows, arguments.work / "results.json")

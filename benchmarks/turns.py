@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Self
 
 _TURN_S = 1.5
+_STEP_LINE = re.compile(rb"(?m)^(?:[\d-]+ [\d:]+ )?step\b")  # the log puts the time first
 
 
 def module(name: str, *arguments: object) -> list[str]:
@@ -62,7 +63,7 @@ class Worker:
                     output = self._output[-2000:].decode(errors="replace")
                     raise RuntimeError(f"{self._process.args!r} ended:\n{output}")
                 self._output += data
-                new = len(re.findall(rb"(?m)^step\b", self._output)) - len(self.steps)
+                new = len(_STEP_LINE.findall(self._output)) - len(self.steps)
                 self.steps += [self._clock + time.perf_counter() - began] * new
         os.killpg(self._process.pid, signal.SIGSTOP)
         self._clock += time.perf_counter() - began

@@ -1,5 +1,8 @@
 """The biLM as a careful PyTorch user would write it: distinct words encoded once, `nn.LSTM` with
-`proj_size`, sparse softmax updates, and cuDNN with bfloat16 on a GPU. `nn.LSTM` does not clip."""
+`proj_size`, sparse softmax updates, and cuDNN on a GPU. `nn.LSTM` does not clip.
+
+It autocasts to bfloat16 on a GPU, and wherever it is given `--autocast` as its last argument.
+"""
 
 import sys
 
@@ -49,7 +52,7 @@ def loss_of(d: int, x: Tensor, targets: Tensor, negatives: Tensor, *expected: Te
 
 for batch in plain_batches(corpus, config):
     ids, *rest = (torch.from_numpy(x).to(device) for x in batch)
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda" or "--autocast" in sys.argv):
         encoded = encoder.encode(ids.long())
         loss = sum(loss_of(d, encoded[d], *(x[d] for x in rest)) for d in (0, 1))
     optimizer.zero_grad()
