@@ -2,6 +2,7 @@
 
 A kill can ruin an open HDF5 file. So lines are written to small part files, each closed and
 renamed when full, and the parts are joined at the end. They stay until the whole file is there.
+Each part says which job and which lines it was made from, and is joined only if both are right.
 """
 
 import itertools
@@ -45,7 +46,9 @@ class VectorFile:
     """`job` is a SHA-256 of the model, text and options: parts left by another job are refused."""
 
     def __init__(self, path: Path, job: str, contents: Contents) -> None:
-        self._path, self._contents = path, contents
+        self._path = path
+        self._job = job
+        self._contents = contents
         self._folder = path.with_name(f"{path.name}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self._folder.iterdir()} - {"lock"}
@@ -66,8 +69,10 @@ class VectorFile:
                 f"{self._folder} holds unfinished work for another model, text or options. "
                 "Finish that job, remove the folder, or choose another --out."
             )
-        (self._folder / job).touch()
         self._remove(_DRAFT)
+        if not found:  # a job that was killed before its first part has left only its name
+            self._remove(_JOB)
+            (self._folder / job).touch()
         self._parts: list[Path] = []
         for part in found:  # what follows a missing part is written again
             if _span(part)[0] == (_span(self._parts[-1])[1] if self._parts else 0):
@@ -105,16 +110,24 @@ class VectorFile:
                 self._folder.rmdir()
 
     def _flush(self) -> None:
-        if self._waiting:
-            end, draft = self.lines + len(self._waiting), self._folder / "draft"
+        # They are taken first, or an interrupt below could have them written twice.
+        waiting = [np.atleast_3d(vectors) for vectors in self._waiting]
+        self._waiting = []
+        self._waiting_bytes = 0
+        if waiting:
+            end = self.lines + len(waiting)
+            draft = self._folder / "draft"
             with draft.open("wb") as file:
-                joined = np.concatenate([np.atleast_3d(x) for x in self._waiting], axis=1)
                 np.savez(
-                    file, joined=joined, sizes=[np.atleast_3d(x).shape[1] for x in self._waiting]
+                    file,
+                    job=self._job,
+                    span=(self.lines, end),
+                    joined=np.concatenate(waiting, axis=1),
+                    sizes=[vectors.shape[1] for vectors in waiting],
                 )
             self._parts.append(draft.replace(self._folder / f"{self.lines:012}-{end:012}.npz"))
             self.lines = end
-        self._waiting, self._waiting_bytes, self._flushed_at = [], 0, time.monotonic()
+        self._flushed_at = time.monotonic()
 
     def _join(self) -> None:
         draft, (sample, rows, attributes, lines) = self._folder / "joined.hdf5", self._contents
@@ -124,7 +137,8 @@ class VectorFile:
                 file.create_dataset(POOLED_DATASET, (rows, sample.size), sample.dtype)
                 file.create_dataset("tokens", (rows,), h5py.string_dtype())
             for part in self._parts:
-                (first, end), (joined, sizes) = _span(part), _read(part)
+                first, end = _span(part)
+                joined, sizes = self._read(part)
                 own = list(itertools.islice(lines, end - first))
                 if rows is not None:
                     file[POOLED_DATASET][first:end] = joined.reshape(end - first, -1)
@@ -137,6 +151,17 @@ class VectorFile:
                     written.update({"tokens": _json(line)} | ({"id": line.id} if line.id else {}))
                     check()
         draft.replace(self._path)
+
+    def _read(self, part: Path) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            with part.open("rb") as file, np.load(file) as content:
+                if content["job"] == self._job and tuple(content["span"]) == _span(part):
+                    return content["joined"], content["sizes"]
+            problem = "was made from another model, text or options"
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+            problem = "was damaged"
+        part.unlink()
+        raise DamagedError(f"{part} {problem}. Run the same command to make it again.")
 
     def _remove(self, pattern: str) -> None:
         for entry in self._folder.iterdir():
@@ -156,15 +181,6 @@ def _label_rows(file: h5py.File, span: slice, lines: list[Line], check: Callable
 def _json(line: Line) -> str:
     """An attribute has room for one string of any length, but not for thousands of short ones."""
     return json.dumps(line.tokens, ensure_ascii=False)
-
-
-def _read(part: Path) -> tuple[np.ndarray, np.ndarray]:
-    try:
-        with part.open("rb") as file, np.load(file) as content:
-            return content["joined"], content["sizes"]
-    except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
-        part.unlink()
-        raise DamagedError(f"{part} was damaged. Run the same command to make it again.") from None
 
 
 def _span(part: Path) -> tuple[int, int]:

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.vector_file import Contents, Line, VectorFile
-from bilm_jax.inference.lines import tokenized_lines
 from bilm_jax.inference.model import TOKEN_BUDGET, Layers, Model, Pool, Start, check_length
-from bilm_jax.io.paths import PathLike, is_remote, locate
-from bilm_jax.text.sources import Source, names, read_all, repeatable
+from bilm_jax.io.manifests import digest
+from bilm_jax.io.paths import PathLike, is_remote, locate, sha256
+from bilm_jax.text.sources import Source, names, read_all
 from bilm_jax.text.tokenizers import Tokens
 
 _HDF5_BYTES_PER_LINE = 500
@@ -35,6 +35,39 @@ class EmbedOptions:
     pool: Pool | None = None
 
 
+class _Snapshot:
+    """The tokenized text, in a scratch file. The sources are read only once, so a text that
+    changes while the job runs cannot put one line's tokens on another's vectors. It also finds
+    a bad line before any time is spent on the others."""
+
+    def __init__(self, path: Path, model: Model, sources: Sequence[Source], by_word: bool) -> None:
+        self.path = path
+        self.line_count = 0
+        self.token_count = 0
+        with path.open("w", encoding="utf-8") as file:
+            for text in itertools.chain.from_iterable(read_all(sources)):
+                tokens = model.tokenize(text)
+                self.line_count += 1
+                self.token_count += len(tokens)
+                check_length(len(tokens), f"{names(sources)}: line {self.line_count}")
+                words = text.split() if by_word else None
+                name = text.id if isinstance(text, Tokens) else None
+                print(json.dumps([tokens, words, name], ensure_ascii=False), file=file)
+
+    def sentences(self) -> Iterator[list[str]]:
+        """Yields what the model reads."""
+        return (tokens for tokens, _, _ in self._rows())
+
+    def lines(self) -> Iterator[Line]:
+        """Yields what the file says of each line's vectors."""
+        for tokens, words, name in self._rows():
+            yield Line(tokens if words is None else words, name)
+
+    def _rows(self) -> Iterator[tuple[list[str], list[str] | None, str | None]]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+
 def embed_to_file(
     model: Model, sources: Sequence[Source], out: PathLike, options: EmbedOptions
 ) -> int:
@@ -46,57 +79,73 @@ def embed_to_file(
         raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
     (sample,) = model.iter_embed([["a"]], **asdict(options))
     pooled = options.pool in ("mean", "max")
+    by_word = options.pool == "words" and model.stored.tokenizer.kind == "sentencepiece"
 
     with tempfile.TemporaryDirectory() as scratch:
-        sources = repeatable(sources, Path(scratch))
-        # This first pass also finds a bad line before any time is spent on the others.
-        digest, lines, tokens = hashlib.sha256(json.dumps(asdict(options)).encode()), 0, 0
-        size = 0
-        for sentence in tokenized_lines(model, sources):
-            digest.update(spelled := " ".join([*sentence, "\n"]).encode())
-            size += 2 * len(spelled)  # the file keeps the tokens, in JSON
-            lines, tokens = lines + 1, tokens + len(sentence)
-            check_length(len(sentence), f"{names(sources)}: line {lines}")
-        for _, array in sorted((model.stored.weights | model.stored.start).items()):
-            digest.update(zlib.crc32(array.data).to_bytes(4))
-        settings = asdict(options) | {"tokenizer": model.stored.tokenizer.kind}
-        if model.precision != "float32":  # so that a job never resumes in another precision
-            digest.update(model.precision.encode())
-            settings["precision"] = model.precision
-        size += lines * sample.nbytes if pooled else tokens * sample.nbytes
-        size += 0 if pooled else lines * _HDF5_BYTES_PER_LINE
-        log.info(f"{lines:,} lines, {tokens:,} tokens: about {_readable(size)} of vectors")
-
-        about = {"model": model.stored.name} | {k: x for k, x in settings.items() if x is not None}
-        contents = Contents(
-            sample, lines if pooled else None, about, _lines(model, sources, options)
+        text = _Snapshot(Path(scratch, "text"), model, sources, by_word)
+        lines = text.line_count
+        size = 2 * text.path.stat().st_size  # the file keeps the tokens
+        if pooled:
+            size += lines * sample.nbytes
+        else:
+            size += text.token_count * sample.nbytes + lines * _HDF5_BYTES_PER_LINE
+        log.info(
+            f"{lines:,} lines, {text.token_count:,} tokens: about {_readable(size)} of vectors"
         )
-        with VectorFile(path, digest.hexdigest(), contents) as file:
+
+        rows = lines if pooled else None
+        contents = Contents(sample, rows, _attributes(model, options), text.lines())
+        with VectorFile(path, _job_digest(model, text, options), contents) as file:
             _check_disk(path, 2 * size - file.bytes_written)
-            sentences = tokenized_lines(model, sources)
-            done = sum(map(len, itertools.islice(sentences, file.lines)))
-            if file.lines:
-                log.info(f"Resuming at line {file.lines + 1:,}")
-            to_embed, to_count = itertools.tee(sentences)
-            results = zip(model.iter_embed(to_embed, **asdict(options)), to_count, strict=True)
-            began, first, estimated = time.monotonic(), done, False
-            with tqdm(total=tokens, initial=done, unit=" tokens", disable=None) as bar:
-                for vectors, sentence in results:
-                    file.append(vectors)
-                    done += len(sentence)
-                    bar.update(len(sentence))
-                    if not estimated and done - first >= 0.9 * TOKEN_BUDGET:
-                        left = (tokens - done) * (time.monotonic() - began) / (done - first)
-                        log.info(f"Estimated time left: {tqdm.format_interval(left)}")
-                        estimated = True
+            _embed_the_rest(model, text, options, file)
     return lines
 
 
-def _lines(model: Model, sources: Sequence[Source], options: EmbedOptions) -> Iterator[Line]:
-    by_word = options.pool == "words" and model.stored.tokenizer.kind == "sentencepiece"
-    for text in itertools.chain.from_iterable(read_all(sources)):
-        tokens = text.split() if by_word else model.tokenize(text)
-        yield Line(tokens, text.id if isinstance(text, Tokens) else None)
+def _embed_the_rest(model: Model, text: _Snapshot, options: EmbedOptions, file: VectorFile) -> None:
+    sentences = text.sentences()
+    done_before = sum(map(len, itertools.islice(sentences, file.lines)))
+    if file.lines:
+        log.info(f"Resuming at line {file.lines + 1:,}")
+    to_embed, to_count = itertools.tee(sentences)
+    results = zip(model.iter_embed(to_embed, **asdict(options)), to_count, strict=True)
+    began = time.monotonic()
+    done = 0
+    estimated = False
+    with tqdm(total=text.token_count, initial=done_before, unit=" tokens", disable=None) as bar:
+        for vectors, sentence in results:
+            file.append(vectors)
+            done += len(sentence)
+            bar.update(len(sentence))
+            if not estimated and done >= 0.9 * TOKEN_BUDGET:
+                left = (text.token_count - done_before - done) * (time.monotonic() - began) / done
+                log.info(f"Estimated time left: {tqdm.format_interval(left)}")
+                estimated = True
+
+
+def _job_digest(model: Model, text: _Snapshot, options: EmbedOptions) -> str:
+    """Returns a SHA-256 of everything that the vectors depend on."""
+    stored = model.stored
+    arrays = stored.weights | stored.start
+    return digest(
+        {
+            "text": sha256(text.path),
+            "options": asdict(options),
+            "precision": model.precision,
+            "architecture": stored.config.model_dump(mode="json"),
+            "arrays": {name: zlib.crc32(array.data) for name, array in arrays.items()},
+            # These split the passage of the warm state.
+            "pieces": hashlib.sha256(stored.tokenizer.pieces or b"").hexdigest(),
+        }
+    )
+
+
+def _attributes(model: Model, options: EmbedOptions) -> dict[str, object]:
+    attributes: dict[str, object] = {"model": model.stored.name}
+    attributes |= {name: value for name, value in asdict(options).items() if value is not None}
+    attributes["tokenizer"] = model.stored.tokenizer.kind
+    if model.precision != "float32":
+        attributes["precision"] = model.precision
+    return attributes
 
 
 def _check_disk(path: Path, needed: int) -> None:

@@ -7,14 +7,11 @@ from bilm_jax.inference.model import Model, Start
 from bilm_jax.text.sources import Source, read_all
 
 
-def tokenized_lines(model: Model, sources: Sequence[Source]) -> Iterator[list[str]]:
-    return (model.tokenize(line) for block in read_all(sources) for line in block)
-
-
 def score_lines(
     model: Model, sources: Sequence[Source], state: Start
 ) -> Iterator[dict[str, object]]:
-    to_score, to_print = itertools.tee(tokenized_lines(model, sources))
+    sentences = (model.tokenize(line) for block in read_all(sources) for line in block)
+    to_score, to_print = itertools.tee(sentences)
     for scores, tokens in zip(model.score(to_score, state), to_print, strict=True):
         forward, backward = scores.astype(float).round(6).tolist()
         yield {"tokens": tokens, "forward": forward, "backward": backward}

@@ -22,20 +22,11 @@ def test_blank_lines_keep_their_numbers(bilm, reference_export, tmp_path):
 
 @pytest.mark.parametrize("pool", [[], ["--pool", "mean", "--layers", "1,2", "--dtype", "float16"]])
 def test_an_interrupted_job_goes_on_where_it_stopped(
-    bilm, reference_export, tmp_path, monkeypatch, pool
+    bilm, interrupted, reference_export, tmp_path, pool
 ):
-    out, honest = tmp_path / "out.hdf5", vector_file.VectorFile.append
+    out = tmp_path / "out.hdf5"
     command = "embed", reference_export, reference.HELDOUT, "--out", out, *pool
-
-    def append(self, vectors):
-        if self.lines == 4:
-            raise KeyboardInterrupt
-        honest(self, vectors)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(vector_file, "PART_BYTES", 1)
-        patch.setattr(vector_file.VectorFile, "append", append)
-        assert bilm(*command).code == 130
+    interrupted(*command)
     assert not out.exists()
     bilm(*command, "--state", "zero").refuses("unfinished work")
     bilm(*command, "--precision", "bfloat16").refuses("unfinished work")
@@ -52,6 +43,84 @@ def test_an_interrupted_job_goes_on_where_it_stopped(
             else:
                 np.testing.assert_allclose(file[str(i)], vectors, atol=1e-5)
     bilm(*command).refuses("already exists")
+
+
+@pytest.fixture
+def interrupted(bilm, monkeypatch):
+    """Runs a command until it has written four parts."""
+    honest = vector_file.VectorFile.append
+
+    def append(self, vectors):
+        if self.lines == 4:
+            raise KeyboardInterrupt
+        honest(self, vectors)
+
+    def run(*command):
+        with monkeypatch.context() as patch:
+            patch.setattr(vector_file, "PART_BYTES", 1)
+            patch.setattr(vector_file.VectorFile, "append", append)
+            assert bilm(*command).code == 130
+
+    return run
+
+
+def assert_holds_the_vectors_of(model, out):
+    expected = bilm_jax.load(model).embed(reference.sentences())
+    with h5py.File(out) as file:
+        for i, tokens in enumerate(reference.sentences()):
+            assert json.loads(file[str(i)].attrs["tokens"]) == tokens
+            np.testing.assert_allclose(file[str(i)], expected[i], atol=1e-5)
+
+
+def test_a_job_killed_before_its_first_part_takes_no_other_jobs_parts(
+    bilm, interrupted, trained, tmp_path
+):
+    command = "embed", trained, reference.HELDOUT, "--out", tmp_path / "out.hdf5"
+    interrupted(*command)
+    for part in tmp_path.glob("*/*.npz"):  # which leaves what such a kill does
+        part.unlink()
+    interrupted(*command, "--step", tiny.steps(trained)[0])
+    bilm(*command).refuses("unfinished work for another model")
+
+
+def test_the_same_weights_with_other_options_are_another_model(bilm, interrupted, tmp_path):
+    options = json.loads((reference.FOLDER / "options.json").read_text())
+    options["lstm"]["cell_clip"] = 3
+    (tmp_path / "options.json").write_text(json.dumps(options))
+    weights = reference.FOLDER / "weights.hdf5"
+    command = "embed", weights, reference.HELDOUT, "--out", tmp_path / "out.hdf5"
+    interrupted(*command)
+    bilm(*command, "--options", tmp_path / "options.json").refuses("unfinished work")
+
+
+@pytest.mark.parametrize("job, span", [("other", "3-*4"), ("out", "0-*1")])
+def test_a_part_of_another_job_or_of_other_lines_is_not_joined(
+    job, span, bilm, interrupted, reference_export, tmp_path
+):
+    command = "embed", reference_export, reference.HELDOUT, "--out"
+    out = tmp_path / "out.hdf5"
+    interrupted(*command, out)
+    interrupted(*command, tmp_path / "other.hdf5", "--state", "zero")
+    (foreign,) = tmp_path.glob(f"{job}.hdf5.partial/*{span}.npz")
+    shutil.copy(foreign, max(tmp_path.glob("out.hdf5.partial/*.npz")))
+    bilm(*command, out).refuses("was made from another")
+    assert "Resuming at line 4" in bilm(*command, out).err
+    assert_holds_the_vectors_of(reference_export, out)
+
+
+def test_a_text_that_is_replaced_meanwhile_is_embedded_as_it_was(
+    bilm, reference_export, tmp_path, monkeypatch
+):
+    text = shutil.copy(reference.HELDOUT, tmp_path / "text")
+    honest = vector_file.VectorFile.append
+
+    def append(self, vectors):
+        text.write_text(reference.HELDOUT.read_text("utf-8").upper(), "utf-8")
+        honest(self, vectors)
+
+    monkeypatch.setattr(vector_file.VectorFile, "append", append)
+    assert bilm("embed", reference_export, text, "--out", tmp_path / "out.hdf5").code == 0
+    assert_holds_the_vectors_of(reference_export, tmp_path / "out.hdf5")
 
 
 @pytest.mark.parametrize("name", ["vi.conllu", "tokens.jsonl"])
