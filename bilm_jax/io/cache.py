@@ -1,5 +1,6 @@
 """The cache of downloads, copies from gs:// and compiled programs."""
 
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from bilm_jax.io.folders import new_folder
+from bilm_jax.io.inventory import Inventory
+
+log = logging.getLogger(__name__)
 
 
 def cache_folder(purpose: str) -> Path:
@@ -18,15 +22,20 @@ def cache_folder(purpose: str) -> Path:
 
 
 def cached_folder(purpose: str, key: str, fill: Callable[[Path], None]) -> Path:
-    """The first process to ask for `key` fills its folder, while any others wait."""
+    """The first process to ask for `key` fills its folder, while any others wait. A folder whose
+    files have changed since is filled again."""
     folder = cache_folder(purpose) / key
     unfinished = Path(f"{folder}.unfinished")  # on a mounted bucket, a folder appears file by file
+    inventory = Inventory(folder)
     with FileLock(f"{folder}.lock"):
-        if unfinished.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-        if not folder.exists():
-            unfinished.touch()
-            with new_folder(folder) as draft:
-                fill(draft)
-            unfinished.unlink()
+        if folder.exists() and not unfinished.exists():
+            if inventory.holds():
+                return folder
+            log.warning(f"The cached copy {folder} is damaged, so it is being made again.")
+        unfinished.touch()
+        shutil.rmtree(folder, ignore_errors=True)
+        with new_folder(folder) as draft:
+            fill(draft)
+        inventory.take()
+        unfinished.unlink()
     return folder

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.cache import cache_folder
+from bilm_jax.io.inventory import Inventory
 from bilm_jax.io.paths import sha256
 
 _ATTEMPTS = 3
@@ -27,14 +28,17 @@ def download(url: str, checksum: str | None = None) -> Path:
     folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16]
     folder.mkdir(exist_ok=True)
     path = folder / ("file-" + re.sub(r"[^\w.-]", "_", urlsplit(url).path.rpartition("/")[2]))
+    inventory = Inventory(path)
     with FileLock(folder / "lock"):
         if path.exists():
-            return path
+            if inventory.holds():
+                return path
+            log.warning(f"The cached copy {path} is damaged, so it is being downloaded again.")
         partial = folder / "partial"
         log.info(f"Downloading {url}")
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                _fetch(url, partial)
+                _fetch(url, partial, will_be_checked=checksum is not None)
                 break
             except requests.RequestException as error:
                 if not attempts_left:
@@ -45,16 +49,22 @@ def download(url: str, checksum: str | None = None) -> Path:
         if checksum and sha256(partial) != checksum:
             partial.unlink()
             raise DamagedError(f"{url} does not match its checksum, and was not kept. Try again.")
-        return partial.replace(path)
+        partial.replace(path)
+        inventory.take()
+        return path
 
 
-def _fetch(url: str, partial: Path) -> None:
-    have, version = partial.stat().st_size if partial.exists() else 0, partial.with_name("version")
+def _fetch(url: str, partial: Path, will_be_checked: bool) -> None:
+    """Goes on from `partial` only if a change to the server's file would be noticed: by the
+    server, from the version that it gave, or else by the caller's checksum."""
+    version_file = partial.with_name("version")
+    version = version_file.read_text() if version_file.exists() else ""
+    have = partial.stat().st_size if partial.exists() and (version or will_be_checked) else 0
     headers = {"Accept-Encoding": "identity"}
     if have:
         headers["Range"] = f"bytes={have}-"
-        if version.exists() and version.read_text():  # if the file has changed, start again
-            headers["If-Range"] = version.read_text()
+        if version:
+            headers["If-Range"] = version
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
         if response.status_code in (403, 404):
             raise NotOnServerError(
@@ -64,12 +74,12 @@ def _fetch(url: str, partial: Path) -> None:
             return
         response.raise_for_status()
         have = have if response.status_code == 206 else 0
-        version.write_text(
-            response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-        )
         length = response.headers.get("Content-Length")
         total = have + int(length) if length else None
         bar = tqdm(total=total, initial=have, unit="B", unit_scale=True, disable=None)
         with partial.open("ab" if have else "wb") as file, bar:
+            version_file.write_text(
+                response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+            )
             for chunk in response.iter_content(1 << 16):
                 bar.update(file.write(chunk))

@@ -80,10 +80,11 @@ def compile_options(
 def use_compilation_cache() -> None:
     import jax
 
+    from bilm_jax.runtime.compile_cache import cache_programs_in
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # a read-only home only costs compile time
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+            cache_programs_in(cache_folder("compiled"))
 
 
 def avoid_one_sided_cache() -> None:
