@@ -13,7 +13,7 @@ from bilm_jax.config.bilm_tf import from_options, is_options
 from bilm_jax.config.keys import Settings, flatten, override, settings_of
 from bilm_jax.config.schema import Config, Provenance
 from bilm_jax.errors import BilmError
-from bilm_jax.io.documents import parse_json, parse_yaml
+from bilm_jax.io.documents import YamlVersion, parse_json, parse_yaml
 from bilm_jax.io.manifests import read_manifest
 from bilm_jax.io.paths import PathLike, bundled, exists, locate
 from bilm_jax.io.placeholders import refuse_placeholder
@@ -114,11 +114,11 @@ def source_name(source: ConfigSource) -> str:
     return "the inline config" if _is_inline(name) else name
 
 
-def read_mapping(path: PathLike) -> dict[str, Any]:
+def read_mapping(path: PathLike, yaml_version: YamlVersion = (1, 2)) -> dict[str, Any]:
     """A YAML or JSON file that holds keys and values."""
     with locate(path).open("rb") as file:
         refuse_placeholder(text := file.read(MAX_CONFIG_BYTES + 1), path)
-    if not isinstance(content := _parse(text, str(path)), dict):
+    if not isinstance(content := _parse(text, str(path), yaml_version), dict):
         raise BilmError(f"{path} should hold keys and their values, in YAML or JSON.")
     return content
 
@@ -140,7 +140,7 @@ def _build(source: ConfigSource) -> Config:
     return override(_build(base) if base else Config(), flatten(content), name)
 
 
-def _parse(text: str | bytes, origin: str) -> object:
+def _parse(text: str | bytes, origin: str, yaml_version: YamlVersion = (1, 2)) -> object:
     if len(text) > MAX_CONFIG_BYTES:
         raise BilmError(
             f"{origin[:200]} is over the limit of {MAX_CONFIG_BYTES:,} bytes for settings."
@@ -148,6 +148,6 @@ def _parse(text: str | bytes, origin: str) -> object:
     try:
         with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
             return parse_json(text)  # JSON indented with tabs is not valid YAML
-        return parse_yaml(text)
+        return parse_yaml(text, yaml_version)
     except ValueError as error:
         raise BilmError(f"{origin[:200]} is not valid YAML or JSON: {error}") from None

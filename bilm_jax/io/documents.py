@@ -1,13 +1,22 @@
 """Small JSON and YAML documents, parsed within limits that keep absurd ones cheap to refuse."""
 
 import json
+import re
+import warnings
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError, events
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLWarning
+from ruamel.yaml.resolver import VersionedResolver
+
+YamlVersion = tuple[int, int]
 
 MAX_DEPTH, MAX_YAML_VALUES = 20, 2_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -25,13 +34,19 @@ def parse_json(text: str | bytes) -> Any:
     return content
 
 
-def parse_yaml(text: str | bytes) -> Any:
-    """Raises `ValueError` for anything wrong."""
+def parse_yaml(text: str | bytes, version: YamlVersion = (1, 2)) -> Any:
+    """Raises `ValueError` for anything wrong. YAML 1.1, which Kubernetes reads, takes 0100 for a
+    number in base 8, and 48:00:00 for one in base 60."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = version
+    yaml.Resolver = _Resolver
+    yaml.Constructor = _Constructor
     try:
-        _check_size(text)
-        return yaml.load(text, _Loader)
-    # PyYAML lets the last three through for a value that does not suit its tag.
-    except (yaml.YAMLError, ArithmeticError, AttributeError, LookupError) as error:
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            _check_size(yaml.parse(text))
+            return yaml.load(text)
+    # The library lets the last four through for a value that does not suit its tag.
+    except (YAMLError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
         raise ValueError(str(error)) from None
 
 
@@ -41,27 +56,38 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        if isinstance(node, yaml.MappingNode):
+class _Resolver(VersionedResolver):
+    """Keeps YAML 1.1's words for true and false, or `wandb: off` would name a project."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0] and _SWITCH.fullmatch(value):
+            value = "true"  # only the tag is taken from it
+        return super().resolve(kind, value, implicit)
+
+
+class _Constructor(SafeConstructor):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        if isinstance(node, MappingNode):
             _unique([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
 
 
-def _check_size(text: str | bytes) -> None:
+def _check_size(parsed: Iterable[events.Event]) -> None:
     """Counts values as if every alias were written out, before anything is built."""
-    values, sizes, open_at = 0, dict[str | None, int](), list[tuple[str | None, int]]()
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
+    values = 0
+    sizes: dict[str | None, int] = {}
+    open_at: list[tuple[str | None, int]] = []
+    for event in parsed:
+        if isinstance(event, events.CollectionStartEvent):
             open_at.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
+        elif isinstance(event, events.CollectionEndEvent):
             anchor, before = open_at.pop()
             sizes[anchor] = values - before
-        elif isinstance(event, yaml.AliasEvent):
+        elif isinstance(event, events.AliasEvent):
             if event.anchor in dict(open_at):
                 raise ValueError(f"the alias *{event.anchor} refers to itself")
             values += sizes.get(event.anchor, 0)
-        values += isinstance(event, yaml.NodeEvent)
+        values += isinstance(event, events.NodeEvent)
         if len(open_at) > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if values > MAX_YAML_VALUES:

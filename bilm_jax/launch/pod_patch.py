@@ -24,7 +24,7 @@ _MAPPINGS_OF_TEXT = ("annotations", "labels", "nodeSelector")
 
 
 def patch_pod(pod: Pod, path: str) -> Pod:
-    patch = read_mapping(path)
+    patch = read_mapping(path, yaml_version=(1, 1))  # as kubectl does: a mode of 0400 is octal
     try:
         if patch.keys() - {"metadata", "spec"} or _is_workload(patch.get("spec")):
             raise BilmError("the top of a patch has only `metadata` and `spec`, those of the pod.")

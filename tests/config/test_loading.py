@@ -8,6 +8,7 @@ from bilm_jax.config.keys import settings_of
 from bilm_jax.config.loading import load_config, preset_names
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
+from bilm_jax.launch.pod_patch import patch_pod
 from tests import reference, tiny
 
 
@@ -110,3 +111,35 @@ def test_bilm_tf_options_give_one_draw_and_the_papers_values_for_the_rest():
         reference.FOLDER / "options_inference.json",
     )
     assert written == {key: json.loads(theirs.read_text())[key] for key in ("char_cnn", "lstm")}
+
+
+def test_a_time_on_a_clock_is_refused_and_a_leading_zero_is_no_base():
+    with pytest.raises(BilmError, match=r"train\.max_minutes is '48:00:00'"):
+        load_config(tiny.FIXTURES / "inputs/reported/time-as-clock.yaml")
+    with pytest.raises(BilmError, match=r"train\.max_minutes is '1:30\.5'"):
+        load_config("mini", ["train.max_minutes=1:30.5"])
+    assert load_config("mini", ["train.steps=0100"]).train.steps == 100
+    assert load_config("mini", ["train.steps=0090"]).train.steps == 90
+
+
+def test_what_yaml_1_1_read_rightly_keeps_its_meaning(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(
+        "log: &often {every_steps: 1_000}\n"
+        "checkpoint: {<<: *often, keep: 0x10, keep_every: ~}\n"
+        "train: {shuffle: no}\n"
+        "cluster: {deterministic: ON}\n"
+    )
+    config = load_config(path)
+    assert (config.checkpoint.every_steps, config.checkpoint.keep) == (1000, 16)
+    assert (config.train.shuffle, config.cluster.deterministic) == (False, True)
+    with pytest.raises(BilmError, match=r"log\.wandb is False"):
+        load_config("mini", ["log.wandb=off"])
+    assert load_config("mini", ["log.wandb='off'"]).log.wandb == "off"
+
+
+def test_a_pod_patch_is_read_as_kubectl_reads_it(tmp_path):
+    (path := tmp_path / "patch.yaml").write_text(
+        "spec: {volumes: [{name: key, secret: {defaultMode: 0400}}]}"
+    )
+    pod = {"spec": {"containers": [{"name": "bilm", "image": "image"}]}}
+    assert patch_pod(pod, str(path))["spec"]["volumes"][0]["secret"]["defaultMode"] == 0o400
