@@ -52,7 +52,9 @@ def loss_of(d: int, x: Tensor, targets: Tensor, negatives: Tensor, *expected: Te
 
 for batch in plain_batches(corpus, config):
     ids, *rest = (torch.from_numpy(x).to(device) for x in batch)
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda" or "--autocast" in sys.argv):
+    with torch.autocast(
+        device, torch.bfloat16, enabled=device == "cuda" or "--autocast" in sys.argv
+    ):
         encoded = encoder.encode(ids.long())
         loss = sum(loss_of(d, encoded[d], *(x[d] for x in rest)) for d in (0, 1))
     optimizer.zero_grad()

@@ -6,13 +6,14 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, NotRequired, Self
 
 from etils import epath
 from typing_extensions import TypedDict
 
 from bilm_jax.errors import DamagedError
 from bilm_jax.io.paths import PathLike
+from bilm_jax.text.sentence_breaks import SentenceRules, split_sentences
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
@@ -21,8 +22,7 @@ Kind = Literal["whitespace", "words", "sentencepiece"]
 MODEL_FILE = "tokenizer.model"
 WORD_MARK = "\u2581"
 
-# Unicode's rules are the same for every script; this locale adds that "Mr." ends no sentence.
-_LOCALE = "en@ss=standard"
+_LOCALE = "en"  # Unicode's rules for words are the same for every script
 _RUNS = frozenset("-.`'")
 
 
@@ -45,6 +45,7 @@ class TokenizerEntry(TypedDict):
     kind: Kind
     nfc: bool
     split_sentences: bool
+    sentence_rules: NotRequired[SentenceRules]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Tokenizer:
     split_sentences: bool = False
     pieces: bytes | None = field(default=None, repr=False)
     """The serialised SentencePiece model."""
+    sentence_rules: SentenceRules = "icu"
+    """The default is what a stored tokenizer means if it names none."""
 
     def tokenize(self, sentence: str) -> list[str]:
         if isinstance(sentence, Tokens) and self.kind != "sentencepiece":
@@ -85,12 +88,10 @@ class Tokenizer:
                 lines.append(record)
         if not self.split_sentences or not lines:
             return lines
-        from icu4py.breakers import SentenceBreaker
-
         # Making a breaker takes as long as splitting a hundred lines, so one takes them all.
         text = "\n".join(" ".join(line.split()) for line in lines)
-        parts = (x if x.endswith("\n") else x + "\n" for x in SentenceBreaker(text + "\n", _LOCALE))
-        return "".join(parts).split("\n")[:-1]
+        parts = split_sentences(text + "\n", self.sentence_rules)
+        return "".join(x if x.endswith("\n") else x + "\n" for x in parts).split("\n")[:-1]
 
     @cached_property
     def processor(self) -> "SentencePieceProcessor":
@@ -105,7 +106,10 @@ class Tokenizer:
 
     @property
     def entry(self) -> TokenizerEntry:
-        return {"kind": self.kind, "nfc": self.nfc, "split_sentences": self.split_sentences}
+        entry = TokenizerEntry(kind=self.kind, nfc=self.nfc, split_sentences=self.split_sentences)
+        if self.sentence_rules != "icu":
+            entry["sentence_rules"] = self.sentence_rules
+        return entry
 
     def save(self, folder: PathLike) -> None:
         if self.pieces is not None:

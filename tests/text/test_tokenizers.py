@@ -13,7 +13,7 @@ from bilm_jax.text import reader
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import reference, tiny
 
-WORDS = Tokenizer("words", split_sentences=True)
+WORDS = Tokenizer("words", split_sentences=True, sentence_rules="icu+abbreviations")
 TRAIN = reference.FOLDER / "train.txt"
 
 
