@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from bilm_jax.errors import BilmError
-from bilm_jax.text import tables
+from bilm_jax.text import fasta, tables
 from bilm_jax.text.reader import ReadOptions, read_lines
 from bilm_jax.text.token_files import READERS
 from bilm_jax.text.tokenizers import Tokens
@@ -23,6 +23,8 @@ def read_records(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[l
     texts: Iterator[str]
     if suffix := re.search(rf"\.({'|'.join(READERS)})(\.(gz|bz2|xz|zst))?$", name.lower()):
         texts = READERS[suffix[1]](lines, name)
+    elif fasta.is_fasta(head[:_SAMPLE_LINES]):
+        texts = fasta.read_fasta(lines, name)
     elif tables.is_json_lines(next(filter(str.strip, head), ""), name):
         texts = _json_field(lines, name, field)
     elif layout := _table_layout(head[:_SAMPLE_LINES], name, field):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from bilm_jax.errors import BilmError
+from bilm_jax.text import fasta
 from bilm_jax.text.tables import Row
 from bilm_jax.text.tokenizers import Tokens
 
@@ -67,25 +68,10 @@ def without_comments(rows: list[Row], by_word: bool) -> list[Row]:
     return [row for i, row in enumerate(rows) if i not in doubtful or not is_comment(row.cells)]
 
 
-def read_fasta(lines: Iterable[str], name: str) -> Iterator[Tokens]:
-    """A residue is a token. A sequence's id is the first word of its header."""
-    header, residues = None, list[str]()
-    for number, line in enumerate(itertools.chain(lines, ">"), 1):
-        if line.startswith(">"):
-            if header is not None:
-                yield Tokens.of(residues, "".join(header.split()[:1]))
-            header, residues = line[1:], []
-        elif line.strip() and not line.startswith(";"):
-            if header is None:
-                raise BilmError(f"{name}, line {number}: in FASTA, a line with > comes first.")
-            residues += "".join(line.split())
-
-
 READERS: dict[str, Callable[[Iterable[str], str], Iterator[Tokens]]] = {
     "conllu": read_conllu,
     "conll": read_conll,
-    "fasta": read_fasta,
-    "fa": read_fasta,
+    **dict.fromkeys(fasta.SUFFIXES, fasta.read_fasta),
 }
 
 

@@ -89,11 +89,10 @@ def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:
     plain = [" ".join(row) for row in rows.values() if row[0] not in MARKERS]
     if re.match(r'[\[{]\s*"[^"]+"\s*[:,]', " ".join(plain[:2])):
         raise BilmError(f"{name} is JSON. A vocabulary has one word a row.")
-    for delimiter in ",;":
-        counted = rf"[^\d\s].*{delimiter} ?\d+|\d+{delimiter}.*[^\d\s,].*"
-        if 2 * sum(bool(re.fullmatch(counted, line[:200])) for line in plain) >= len(plain) > 0:
-            rows = {n: loose_cells(" ".join(row), delimiter) for n, row in rows.items()}
-            break
+    if delimiter := _delimiter(plain):
+        rows = {n: loose_cells(" ".join(row), delimiter) for n, row in rows.items()}
+    elif _are_quoted(rows.values()):
+        rows = {n: [_unquoted(cell) for cell in row] for n, row in rows.items()}
     pairs = {number: row for number, row in rows.items() if len(row) > 1}
     numbers = [sum(_is_number(row[side]) for row in pairs.values()) for side in (0, 1)]
     count_side, first = int(numbers[0] <= numbers[1]), next(iter(rows))
@@ -107,6 +106,27 @@ def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:
                 f"{' '.join(row)[:60]!r}. Remove or mend the line."
             )
     return [row[1 - count_side] if len(row) > 1 else row[0] for row in rows.values() if row]
+
+
+def _delimiter(lines: list[str]) -> str | None:
+    """Returns the comma or semicolon that divides a word from its count on most lines, if any."""
+    count = r'(\d+|"\d+")'
+    for delimiter in ",;":
+        counted = rf"[^\d\s].*{delimiter} ?{count}|{count}{delimiter}.*[^\d\s,].*"
+        if 2 * sum(bool(re.fullmatch(counted, line[:200])) for line in lines) >= len(lines) > 0:
+            return delimiter
+    return None
+
+
+def _are_quoted(rows: Iterable[list[str]]) -> bool:
+    """Whether every word is in quotes, as R and pandas can write them."""
+    return all(_is_number(cell) or _unquoted(cell) != cell for row in rows for cell in row)
+
+
+def _unquoted(cell: str) -> str:
+    if len(cell) > 2 and cell[0] == cell[-1] == '"':
+        return cell[1:-1].replace('""', '"')
+    return cell
 
 
 def _is_number(text: str) -> bool:

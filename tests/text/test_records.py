@@ -7,6 +7,7 @@ from bilm_jax.text.vocabulary import read_word_list
 from tests import tiny
 
 TOKENS = tiny.FIXTURES / "inputs/tokens"
+REPORTED = tiny.FIXTURES / "inputs/reported"
 
 
 def texts(path, field="text"):
@@ -75,3 +76,46 @@ def test_a_vocabularys_header_is_not_a_word(tmp_path):
     (tmp_path / "vocab").write_text('{\n"the": 0,\n"of": 1\n}')
     with pytest.raises(BilmError, match="is JSON"):
         read_word_list(tmp_path / "vocab")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        (REPORTED / "vocab-quoted.csv").read_text(),
+        '"the";"17"\n"to";"9"\n"a";"5"',
+        '"17","the"\n"9","to"\n"5","a"',
+        '"word"\t"count"\n"the"\t17\n"to"\t9\n"a"\t5',
+        '"the" "17"\n"to" "9"\n"a" "5"',
+        '"the"\n"to"\n"a"',
+    ],
+)
+def test_a_vocabulary_in_quotes_gives_its_words(content, tmp_path):
+    (tmp_path / "vocab").write_text(content)
+    assert read_word_list(tmp_path / "vocab") == ["the", "to", "a"]
+
+
+def test_quotes_around_only_some_words_belong_to_them(tmp_path):
+    (tmp_path / "vocab").write_text('the\n"\n"no"\n')
+    assert read_word_list(tmp_path / "vocab") == ["the", '"', '"no"']
+
+
+@pytest.mark.parametrize("name", ["lower.faa", "sequences.txt"])
+def test_fasta_is_known_by_its_suffix_or_its_content(name, tmp_path):
+    (tmp_path / name).write_bytes((REPORTED / "lower.faa").read_bytes())
+    found = {x.id: x.tokens for x in texts(tmp_path / name)}
+    assert found == {"a": list("MKTAYIAKQRQISFVK"), "b": list("GAVL")}
+
+
+def test_case_gaps_and_a_final_stop_do_not_change_a_sequence(tmp_path, caplog):
+    found = texts(REPORTED / "lower.fasta")
+    assert [x.tokens for x in found] == [list("MKTAYIAKQRQISFVK")] * 4 + [list("MKT")]
+    assert [x.id for x in found] == ["upper", "lower", "stop", "upper", "sp|P00001|X_Y"]
+    assert caplog.text.count("in upper case") == 1
+    (tmp_path / "aligned.fas").write_text(">a\n--MK.T-\n")
+    assert texts(tmp_path / "aligned.fas")[0].tokens == list("MKT")
+
+
+@pytest.mark.parametrize("lines", [["> Coming?", "Yes."], [">be me", "UNFORTUNATELY not"]])
+def test_a_quoted_reply_is_not_fasta(lines, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert texts(tmp_path / "a.txt") == lines
