@@ -9,13 +9,12 @@ from typing import Any
 from bilm_jax.config.bilm_tf import model_from_options
 from bilm_jax.config.loading import read_mapping
 from bilm_jax.errors import BilmError, DamagedError
-from bilm_jax.formats.bilm_tf_names import cell_name, from_bilm_tf
+from bilm_jax.formats.bilm_tf_names import SOFTMAX_NAMES, cell_name, from_bilm_tf
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_shapes, softmax_shapes
 from bilm_jax.text.vocabulary import Vocabulary, read_bilm_tf_vocabulary
 
 _CELL = r"RNN_(\d)/rnn/(?:multi_rnn_cell/cell_(\d+)/)?lstm_cell/(.+)"
 _CELL_PARTS = {"kernel": "W_0", "bias": "B", "projection/kernel": "W_P_0"}
-_SOFTMAX = {"softmax.table": "softmax/W", "softmax.bias": "softmax/b"}
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def read_bilm_tf(folder: Path) -> StoredModel:
         except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
             raise DamagedError(f"{prefix} is truncated or damaged: {error}") from None
         if softmax:
-            return {ours: theirs[name] for ours, name in _SOFTMAX.items()}
+            return {ours: theirs[name] for ours, name in SOFTMAX_NAMES.items()}
         return from_bilm_tf(theirs, config, mismatch)
 
     def read_softmax() -> tuple[Vocabulary, Arrays]:

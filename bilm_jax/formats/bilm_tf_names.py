@@ -22,6 +22,7 @@ _RENAMED = {
     r"softmax\.table": "softmax/W",
     r"softmax\.bias": "softmax/b",
 }
+SOFTMAX_NAMES = {"softmax.table": "softmax/W", "softmax.bias": "softmax/b"}
 
 
 def cell_name(direction: int, layer: int | str, part: str) -> str:

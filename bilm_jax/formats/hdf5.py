@@ -56,7 +56,7 @@ def write_hdf5(model: StoredModel, folder: Path) -> None:
 def read_hdf5(weights: Path, options: Path | None, options_rule: bool = False) -> StoredModel:
     """Options must agree with any that the file itself holds, unless `options_rule`. No dataset is
     read before its shape has been checked."""
-    with _open(weights) as file:
+    with open_hdf5(weights) as file:
         datasets, attribute = _datasets(file), file.attrs.get(_OUR_ATTRIBUTE)
         pieces = datasets.pop(_OUR_PIECES, None)
         start = {x: datasets.pop(x) for x in [*datasets] if x.startswith(_OUR_START)}
@@ -84,7 +84,7 @@ def read_hdf5(weights: Path, options: Path | None, options_rule: bool = False) -
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[h5py.File]:
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
@@ -96,17 +96,21 @@ def _open(path: Path) -> Iterator[h5py.File]:
         ) from None
 
 
+def refuse_oversized(dataset: h5py.Dataset) -> None:
+    if dataset.nbytes > _MOST_COMPRESSION * dataset.file.id.get_filesize():
+        raise BilmError(
+            f"{dataset.file.filename} is far too small to hold its dataset "
+            f"'{dataset.name.removeprefix('/')}', of {dataset.nbytes:,} bytes."
+        )
+
+
 def _datasets(file: h5py.File) -> Datasets:
-    """All but a softmax, which this format's readers never use."""
+    """All but a softmax, which is read only to score."""
     datasets = {}
 
     def visit(name: str, node: h5py.HLObject) -> None:
         if isinstance(node, h5py.Dataset) and not name.startswith("softmax/"):
-            if node.nbytes > _MOST_COMPRESSION * file.id.get_filesize():
-                raise BilmError(
-                    f"{file.filename} is far too small to hold its dataset '{name}', of "
-                    f"{node.nbytes:,} bytes."
-                )
+            refuse_oversized(node)
             # bilm-tf's dump leaves the layer out of the names of a one-layer model.
             datasets[name.replace("/RNN/LSTMCell/", "/RNN/MultiRNNCell/Cell0/LSTMCell/")] = node
 

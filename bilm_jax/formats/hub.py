@@ -8,7 +8,7 @@ from bilm_jax.errors import BilmError
 SCHEME = "hf://"
 # What any of our readers opens. A repository may also hold gigabytes of other things.
 _FILES = [
-    *("*.json", "*.hdf5", "*.h5", "*tokenizer.model", "*vocab.txt"),
+    *("*.json", "*.hdf5", "*.h5", "*tokenizer.model", "*vocab*.txt"),
     *(f"*{name}.safetensors" for name in ("weights", "softmax", "start", "task")),
 ]
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats import bilm_tf_checkpoint, fetching, hdf5, native
+from bilm_jax.formats.bilm_tf_softmax import weight_files, with_softmax
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.io.placeholders import refuse_placeholder
 from bilm_jax.text.reader import COMPRESSED
 
+_ZIP = b"PK"
 _NOT_WEIGHTS = {
     COMPRESSED + rb"|.{257}ustar": "a tar archive or a compressed file. Unpack it, and name the "
     "folder or file that comes out. Only zip archives are read as they are",
@@ -39,8 +41,8 @@ def open_export(model: PathLike, options: PathLike | None = None) -> StoredModel
         )
     path = fetching.local_copy(name)
     if given:
-        if path.suffix not in (".hdf5", ".h5"):
-            raise BilmError(f"{name} is not an .hdf5 file, so it takes no separate options.")
+        if path.is_dir() or _head(path).startswith(_ZIP):
+            raise BilmError(f"{name} is not an HDF5 file, so it takes no separate options.")
         return _open_file(path, given, options_rule=True)
     return _open_folder(path, name) if path.is_dir() else _open_file(path, _options_beside(path))
 
@@ -55,21 +57,27 @@ def is_url(model: PathLike) -> bool:
 
 
 def _open_file(path: Path, options: Path | None, options_rule: bool = False) -> StoredModel:
-    with path.open("rb") as file:
-        refuse_placeholder(head := file.read(512), path)
-    if head.startswith(b"PK"):
+    head = _head(path)
+    refuse_placeholder(head, path)
+    if head.startswith(_ZIP):
         return _open_folder(fetching.unzip(path), str(path))
     for signature, problem in _NOT_WEIGHTS.items():
         if re.match(signature, head, re.DOTALL):
             raise BilmError(f"{path} is {problem}.")
     if path.suffix in (".json", ".safetensors", ".onnx", ".pkl", ".index"):
         raise BilmError(f"{path} is one part of a model. Name its folder.")
-    return hdf5.read_hdf5(path, options, options_rule)
+    return with_softmax(hdf5.read_hdf5(path, options, options_rule), path)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)
 
 
 def _open_folder(folder: Path, name: str) -> StoredModel:
     entries = [x for x in sorted(folder.iterdir()) if not x.name.startswith((".", "__MACOSX"))]
-    names, weights = {x.name for x in entries}, [x for x in entries if x.suffix in (".hdf5", ".h5")]
+    names = {x.name for x in entries}
+    weights = weight_files(folder)
     weights = [x for x in weights if "weights" in x.name] or weights
     if native.MANIFEST in names:
         return native.read_native(folder)
@@ -102,6 +110,7 @@ def _options_beside(weights: Path) -> Path | None:
     own = weights.with_name(f"{weights.stem.removesuffix('weights')}options.json")
     others = list(weights.parent.glob("*options.json"))
     candidates = [own, weights.with_name(hdf5.OPTIONS_FILE)]
-    if len(others) == 1 and len(list(weights.parent.glob("*.hdf5"))) == 1:
+    models = [path for path in weight_files(weights.parent) if path.suffix == ".hdf5"]
+    if len(others) == 1 and len(models) == 1:
         candidates += others
     return next((path for path in candidates if path.is_file()), None)
