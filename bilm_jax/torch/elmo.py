@@ -20,6 +20,22 @@ def batch_to_ids(sentences: Iterable[Sequence[str]], max_characters: int = 50) -
     return torch.from_numpy(sentence_lists.batch_to_ids(sentences, max_characters))
 
 
+def encode_with_markers(bilm: BiLM, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the encoder's vectors and the mask of `<S>`, the words and `</S>`, with all padding
+    after them."""
+    width = bilm.config.encoder.max_characters
+    if ids.ndim != 3 or ids.shape[2] != width:
+        raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
+    real = ids[..., 0] > 0
+    time = torch.arange(ids.shape[1] + 2, device=ids.device)
+    last = real.sum(dim=1, keepdim=True) + 1
+    markers = torch.tensor(marker_ids(width), dtype=torch.long, device=ids.device)
+    characters = ids.new_full((len(ids), len(time), width), PADDING, dtype=torch.long)
+    characters[:, 0], characters[time == last] = markers
+    characters[(time > 0) & (time < last)] = ids[real].long() - 1
+    return bilm.encode(characters), time <= last
+
+
 def without_markers(layers: Tensor, mask: Tensor) -> Tensor:
     """Moves the words that follow `<S>` in (batch, layers, words + 2, dim) to the mask's places."""
     places = mask.cumsum(dim=1)[:, None, :, None]
@@ -108,15 +124,10 @@ class Elmo(nn.Module):
 
     def _with_markers(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The layers and the mask of `<S>`, the words and `</S>`, with all padding after them."""
-        width = self.markers.shape[1]
-        if ids.ndim != 3 or ids.shape[2] != width:
-            raise BilmError(f"ids has shape {ids.shape}; use batch_to_ids(sentences, {width}).")
-        real, time = ids[..., 0] > 0, torch.arange(ids.shape[1] + 2, device=ids.device)
-        last = real.sum(dim=1, keepdim=True) + 1
-        characters = ids.new_full((len(ids), len(time), width), PADDING, dtype=torch.long)
-        characters[:, 0], characters[time == last] = self.markers
-        characters[(time > 0) & (time < last)] = ids[real].long() - 1
-        words, mask = self.bilm.encode(characters).transpose(0, 1), time <= last
+        words, mask = encode_with_markers(self.bilm, ids)
+        words = words.transpose(0, 1)
+        time = torch.arange(len(words), device=ids.device)
+        last = mask.sum(dim=1, keepdim=True) - 1
 
         # Each sentence is reversed within its own length, which is its own inverse.
         mirror = torch.where(mask, last - time, time).T[..., None].expand_as(words)

@@ -1,0 +1,106 @@
+"""The biLM and its character encoder, as AllenNLP's two private modules give them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from bilm_jax.io.paths import PathLike
+from bilm_jax.torch import elmo
+from bilm_jax.torch.allennlp.characters import batch_to_ids
+from bilm_jax.torch.bilm import BiLM
+
+Start = Literal["warm", "zero"]
+
+
+class _NoCarriedState:
+    """Stands where AllenNLP has its stateful LSTM, whose state callers reset, save and move."""
+
+    stateful = False
+    _states: Sequence[Tensor] | None = ()
+
+    def reset_states(self, mask: Tensor | None = None) -> None:
+        """There is nothing to reset."""
+
+
+class _ElmoBiLm(elmo.Elmo):
+    """All layers of each sentence, with its two markers."""
+
+    cached_ids: Tensor | None
+
+    def __init__(
+        self,
+        options_file: PathLike | None,
+        weight_file: PathLike,
+        requires_grad: bool = False,
+        vocab_to_cache: Sequence[str] | None = None,
+        *,
+        state: Start = "zero",
+    ) -> None:
+        super().__init__(
+            weight_file, options=options_file, mixes=0, trainable=requires_grad, state=state
+        )
+        self.num_layers = self.bilm.config.lstm.layers + 1
+        self.register_buffer("cached_ids", None, persistent=False)
+        if vocab_to_cache is not None:
+            self.create_cached_cnn_embeddings(vocab_to_cache)
+
+    # These two are made on demand, so that each weight has one name in a `state_dict`.
+    @property
+    def _elmo_lstm(self) -> _NoCarriedState:
+        return _NoCarriedState()
+
+    @property
+    def _token_embedder(self) -> "_TokenEmbedder":
+        return _TokenEmbedder(self.bilm)
+
+    def get_output_dim(self) -> int:
+        return self.dim
+
+    def create_cached_cnn_embeddings(self, tokens: Sequence[str]) -> None:
+        """Lets `word_inputs` number these words. Only their spellings are kept."""
+        ids = batch_to_ids([tokens], self.markers.shape[1])[0]
+        self.cached_ids = ids.to(self.markers.device)
+
+    def forward(self, inputs: Tensor, word_inputs: Tensor | None = None) -> Any:
+        """Returns `activations`, each (batch, words + 2, dim), and their `mask`."""
+        if word_inputs is not None:
+            inputs = spelled(word_inputs, self.cached_ids, otherwise=inputs)
+        layers, mask = self._with_markers(inputs)
+        return {"activations": list(layers.unbind(1)), "mask": mask}
+
+
+class _TokenEmbedder(nn.Module):
+    """The character encoder of a biLM, whose weights it shares."""
+
+    def __init__(self, bilm: BiLM) -> None:
+        super().__init__()
+        self.output_dim = bilm.config.lstm.dim
+        self.bilm = BiLM(bilm.config, weights={}, trainable=False)
+        for name, parameter in bilm.named_parameters():
+            if name.startswith("encoder"):
+                self.bilm.register_parameter(name, parameter)
+
+    def get_output_dim(self) -> int:
+        return self.output_dim
+
+    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        """Returns `token_embedding`, which is (batch, words + 2, dim), and its `mask`."""
+        vectors, mask = elmo.encode_with_markers(self.bilm, inputs)
+        return {"mask": mask, "token_embedding": vectors * mask[..., None]}
+
+
+class _ElmoCharacterEncoder(_TokenEmbedder):
+    """Vectors that depend on a word's spelling alone."""
+
+    def __init__(
+        self, options_file: PathLike | None, weight_file: PathLike, requires_grad: bool = False
+    ) -> None:
+        super().__init__(_ElmoBiLm(options_file, weight_file, requires_grad).bilm)
+
+
+def spelled(word_inputs: Tensor, cached_ids: Tensor | None, otherwise: Tensor) -> Tensor:
+    """Returns the character ids of numbered words, of which 0 is padding."""
+    if cached_ids is None:
+        return otherwise
+    return cached_ids[word_inputs] * (word_inputs > 0)[..., None]
