@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -172,12 +173,16 @@ def test_flax_and_torch_have_the_same_gradients(reference_export):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("library", ["flax", "torch"])
-def test_the_examples_learn_and_the_torch_one_never_imports_jax(library, reference_export):
-    pytest.importorskip(library)
+@pytest.mark.parametrize("library", ["flax", "torch", "keras"])
+def test_the_examples_learn_and_the_torch_one_never_imports_jax(
+    library, reference_export, tmp_path, monkeypatch
+):
+    if find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     example = Path(__file__).parents[2] / f"examples/{library}_tagger.py"
     command = [sys.executable, "-X", "importtime", example, reference_export]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if "loss" in line]
     assert losses[-1] < 0.7 * losses[0]
-    assert (" jax\n" in result.stderr) == (library == "flax")
+    assert (" jax\n" in result.stderr) == (library != "torch")
