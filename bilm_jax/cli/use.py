@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "eval", _eval, "measure full-softmax perplexity")
     shared.add_model(parser)
-    parser.add_argument("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
+    text_help = f"{shared.TEXT_HELP}; or a corpus, for its held-out part"
+    parser.add_argument("text", nargs="+", metavar="TEXT", help=text_help)
     parser.add_argument("--state", choices=["carried", "warm", "zero"], default="carried")
     parser.add_argument("--streams", type=shared.positive, default=64, metavar="N",
                         help="rows that carry state side by side (default: 64)")  # fmt: skip
@@ -36,7 +37,12 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "export", _export, "write a model's frozen weights")
     shared.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--format", choices=["native", "hdf5", "onnx"], default="native")
+    parser.add_argument(
+        "--format", choices=["native", "hdf5", "onnx", "word2vec"], default="native"
+    )
+    parser.add_argument("--words", metavar="FILE",
+                        help="for word2vec, one a line (default: the vocabulary)")  # fmt: skip
+    shared.add_encoding(parser)
     parser.add_argument("--state", choices=["warm", "zero"], default="warm", help="built into ONNX")
     parser.add_argument("--quantize", choices=["int8"], help="for ONNX: smaller and faster")
     parser.add_argument("--no-softmax", action="store_true",
@@ -64,7 +70,10 @@ def _layers(text: str) -> list[int] | str:
 
 
 def _eval(arguments: argparse.Namespace) -> None:
-    shared.sources(arguments.text, arguments)  # a wrong name is refused before the model loads
+    from bilm_jax.corpus.store import is_corpus
+
+    # A wrong name is refused before the model loads.
+    shared.sources([name for name in arguments.text if not is_corpus(name)], arguments)
     options = shared.options(arguments, "state", "streams", "encoding", "text_field")
     result = shared.load_model(arguments, arguments.precision).evaluate(arguments.text, **options)
     text = _describe(result)
@@ -119,7 +128,7 @@ def _embed(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    options = shared.options(arguments, "format", "state", "quantize")
+    options = shared.options(arguments, "format", "state", "quantize", "words", "encoding")
     model = shared.load_model(arguments)
     written = bilm_jax.export(model, arguments.out, softmax=not arguments.no_softmax, **options)
     print(f"Wrote {arguments.out}, read it back and checked it against {written.source}")

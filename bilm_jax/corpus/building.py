@@ -26,13 +26,15 @@ from bilm_jax.corpus.store import (
     TOKEN,
     CorpusReport,
     PartWriter,
+    SourceRecord,
     seal,
 )
+from bilm_jax.corpus.unsegmented import warn_if_unsegmented
 from bilm_jax.errors import BilmError
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.sources import Source, names, read_all
+from bilm_jax.text.sources import Source, names
 from bilm_jax.text.tokenizers import Tokenizer
 from bilm_jax.text.vocabulary import VOCABULARY_FILE, as_lines
 
@@ -60,8 +62,9 @@ class _Spool:
         folder.mkdir()
         self._folder, writer = folder, PartWriter(folder, "text")
         self.counts, self.blank_lines = np.zeros(0, np.int64), 0
+        self.sources: list[SourceRecord] = []
         with tqdm(desc="Reading", unit=" words", unit_scale=True, disable=None) as bar:
-            for block in indexer.index(read_all(sources)):
+            for block in indexer.index(self._read_and_note(sources)):
                 writer.append(block.tokens, block.lengths)
                 if len(self.counts) < len(indexer.ids):
                     self.counts = np.pad(self.counts, (0, len(indexer.ids)))
@@ -72,6 +75,14 @@ class _Spool:
         self.sentences = writer.sentences
         if sources and not self.sentences:
             raise BilmError(f"{names(sources)}: the text is empty; it has no words.")
+
+    def _read_and_note(self, sources: Sequence[Source]) -> Iterator[list[str]]:
+        for source in sources:
+            lines = 0
+            for block in source.read():
+                lines += len(block)
+                yield block
+            self.sources.append({"name": source.name, "lines": lines})
 
     def read(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and lengths of up to `count` sentences, as many as fit in a chunk."""
@@ -124,7 +135,8 @@ def build_corpus(
         train = _Spool(folder / "train", indexer, text)
         aside = np.empty(0, np.int64) if heldout else _choose_aside(train.sentences)
         held = [train.read(i, 1)[0] for i in aside.tolist()]
-        for tokens, lengths in _Spool(folder / "heldout", indexer, heldout).chunks(aside):
+        given_heldout = _Spool(folder / "heldout", indexer, heldout)
+        for tokens, lengths in given_heldout.chunks(aside):
             held += np.split(tokens, np.cumsum(lengths)[:-1])
         held_tokens = np.concatenate([np.empty(0, TOKEN), *held])
 
@@ -181,7 +193,9 @@ def build_corpus(
             heldout_in_training=overlap.count,
             **extension,
         )
-        seal(folder, tokenizer, report)
+        seal(folder, tokenizer, report, {"train": train.sources, "heldout": given_heldout.sources})
+    if tokenizer.kind == "whitespace":
+        warn_if_unsegmented(types, all_counts, train.sentences)
     return report
 
 

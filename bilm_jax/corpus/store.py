@@ -5,6 +5,7 @@ import logging
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -23,6 +24,7 @@ MANIFEST = "corpus.json"
 RARE_WORDS_FILE = "rare.txt"
 TOKEN, OFFSET = np.dtype("<i4"), np.dtype("<i8")
 _COUNTED_AT_ONCE = 1 << 23
+_NAMED_SOURCES = 20
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +68,26 @@ class _File(TypedDict):
     sha256: str
 
 
+class SourceRecord(TypedDict):
+    """A file or dataset that a corpus was made from."""
+
+    name: str
+    lines: int
+    """Or, for a table or a dataset, its texts."""
+
+
+class Sources(TypedDict):
+    train: list[SourceRecord]
+    heldout: list[SourceRecord]
+    """It is empty if the held-out sentences were set aside from the training text."""
+
+
 class CorpusManifest(TypedDict):
     fingerprint: str
     tokenizer: TokenizerEntry
     report: CorpusReport
     files: dict[str, _File]
+    sources: NotRequired[Sources]
 
 
 @dataclass(frozen=True)
@@ -130,13 +147,27 @@ def read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
     return _mapped(folder / f"{part}.tokens", TOKEN), _mapped(folder / f"{part}.offsets", OFFSET)
 
 
-def seal(folder: Path, tokenizer: Tokenizer, report: CorpusReport) -> None:
+def seal(folder: Path, tokenizer: Tokenizer, report: CorpusReport, sources: Sources) -> None:
     """Writes the manifest, which makes the files in `folder` a corpus."""
     tokenizer.save(folder)
     files = {x.name: _File(bytes=x.stat().st_size, sha256=sha256(x)) for x in folder.iterdir()}
     content = {"fingerprint": _fingerprint(files), "tokenizer": tokenizer.entry}
-    details = {"report": asdict(report), "files": dict(sorted(files.items()))}
+    details = {"report": asdict(report), "sources": sources, "files": dict(sorted(files.items()))}
     write_manifest(folder / MANIFEST, "corpus", content | details)
+
+
+def public_names(sources: list[SourceRecord]) -> list[str]:
+    """Names the first sources for a model that may be published, so without their folders."""
+    first = [source["name"] for source in sources[:_NAMED_SOURCES]]
+    names = [name if name.startswith("tfds:") else Path(name).name for name in first]
+    if len(sources) > len(first):
+        names.append(f"and {len(sources) - len(first)} more")
+    return names
+
+
+def is_corpus(path: PathLike) -> bool:
+    """A folder of text may also have a file called `corpus.json`."""
+    return all(exists(locate(path) / name) for name in (MANIFEST, "heldout.offsets"))
 
 
 def read_corpus_manifest(path: PathLike) -> CorpusManifest:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, with_config
@@ -34,6 +34,8 @@ class CorpusRecord(TypedDict):
     name: str
     fingerprint: str
     report: CorpusSizes
+    sources: NotRequired[dict[str, list[str]]]
+    """For `train` and `heldout`, the names of the first sources, without their folders."""
 
 
 class Ancestor(TypedDict):
@@ -58,11 +60,16 @@ class History(TypedDict, total=False):
     config: dict[str, object]
     corpus: CorpusRecord
     step: NonNegativeInt
+    tokens: NonNegativeInt
+    """The targets that each direction has been trained on, with those of any parent run."""
+    trained_with: str
+    """The version of bilm-jax that last started the run."""
     heldout_perplexity: float | None
     lineage: list[Ancestor]
     """The runs and models that it came from, the oldest first."""
     mix: dict[str, float]
     """The weight of each corpus that was mixed in, by name."""
+    mixed_corpora: list[CorpusRecord]
     epochs_read: dict[str, float]
     """By each corpus's fingerprint."""
 
@@ -92,7 +99,8 @@ class StoredModel:
         if self.read_softmax is None:
             raise BilmError(
                 f"{self.name} has no softmax, so it can embed text but not score it. "
-                "Use the run, a native export with its softmax, or a bilm-tf checkpoint."
+                "Use the run, a native export with its softmax, a bilm-tf checkpoint, or a folder "
+                "that also has bilm-tf's softmax file and its vocab.txt."
             )
         vocabulary, arrays = self.read_softmax()
         check_finite(arrays, self.name)

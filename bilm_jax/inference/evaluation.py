@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,15 @@ from typing import get_args
 import numpy as np
 from tqdm import tqdm
 
-from bilm_jax.corpus.indexing import Indexer
+from bilm_jax.corpus.indexing import Block, Indexer
 from bilm_jax.corpus.sentences import Sentences
-from bilm_jax.corpus.store import PartWriter, read_part
+from bilm_jax.corpus.store import PartWriter, is_corpus, read_part
 from bilm_jax.errors import BilmError, require_at_most, require_choice, require_positive
 from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.inference.heldout import HeldOut
 from bilm_jax.inference.reader import StatePolicy
 from bilm_jax.inference.scoring import Scorer, perplexities, target_ids
+from bilm_jax.io.paths import absolute
 from bilm_jax.text.benchmark import PREFIX, read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
 from bilm_jax.text.reader import ReadOptions
@@ -67,13 +69,16 @@ def evaluate(
     require_choice("state", state, get_args(StatePolicy))
     require_positive(streams=streams)
     require_at_most(_MAX_STREAMS, streams=streams)
-    if not (sources := find_sources(text := as_list(text), reading)):
+    text = as_list(text)
+    sources = find_texts(text, reading)
+    if not sources:
         raise BilmError("There is no text to evaluate. Name at least one source.")
     measure = partial(_measure, model, vocabulary, scorer, state, streams)
     if len(text) > 1:
         with tempfile.TemporaryDirectory() as scratch:
-            again = {x.name: x for x in repeatable(sources, Path(scratch))}
-            parts = {name: find_sources(name, reading) for name in text}
+            files = [x for x in sources if isinstance(x, Source)]
+            again = {x.name: x for x in [*sources, *repeatable(files, Path(scratch))]}
+            parts = {name: find_texts([name], reading) for name in text}
             each = {
                 name: measure([again.get(x.name, x) for x in own]) for name, own in parts.items()
             }
@@ -88,18 +93,32 @@ def evaluate(
     return replace(measure([sources[recipe["test_shard"]]]), all_heldout_shards=measure(sources))
 
 
+def find_texts(text: Sequence[str], reading: ReadOptions) -> list[Source | HeldOut]:
+    """Like `find_sources`, but a prepared corpus stands for its held-out part, after the rest."""
+    corpora = [name for name in text if is_corpus(name)]
+    files = find_sources([name for name in text if name not in corpora], reading)
+    return [*files, *map(HeldOut, dict.fromkeys(map(absolute, corpora)))]
+
+
+def _blocks(
+    model: StoredModel, indexer: Indexer, sources: Sequence[Source | HeldOut]
+) -> Iterator[Block]:
+    yield from indexer.index(read_all(x for x in sources if isinstance(x, Source)))
+    yield from (x.block(model, indexer) for x in sources if isinstance(x, HeldOut))
+
+
 def _measure(
     model: StoredModel,
     vocabulary: Vocabulary,
     scorer: Scorer,
     state: StatePolicy,
     streams: int,
-    sources: Sequence[Source],
+    sources: Sequence[Source | HeldOut],
 ) -> Evaluation:
     indexer, spaced_words, spaced_bytes = Indexer(model.tokenizer), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         writer = PartWriter(Path(scratch), "text")
-        for block in indexer.index(read_all(sources)):
+        for block in _blocks(model, indexer, sources):
             writer.append(block.tokens, block.lengths)
             spaced_words += block.spaced_words
             spaced_bytes += block.spaced_bytes

@@ -11,18 +11,26 @@ import numpy as np
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats import hdf5, native
 from bilm_jax.formats.stored_model import Arrays, StoredModel
+from bilm_jax.inference import word2vec
 from bilm_jax.inference.model import Model, Start, load
 from bilm_jax.inference.model_card import model_card
 from bilm_jax.inference.zero_start import zero_start_cost
 from bilm_jax.io.folders import new_folder
-from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.text.passage import warm_passage
+from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sentence_lists import padded_ids
+from bilm_jax.text.vocabulary import read_word_list
 
-Format = Literal["native", "hdf5", "onnx"]
+Format = Literal["native", "hdf5", "onnx", "word2vec"]
 
-
-_LAST_FILES = {"native": native.MANIFEST, "hdf5": hdf5.OPTIONS_FILE, "onnx": "model.onnx"}
+_LAST_FILES = {
+    "native": native.MANIFEST,
+    "hdf5": hdf5.OPTIONS_FILE,
+    "onnx": "model.onnx",
+    "word2vec": word2vec.VECTORS_FILE,
+}
+_TASK_MANIFEST = "task.json"
 _ONNX_TOLERANCE, _INT8_COSINE = 1e-4, 0.99
 _SAMPLE = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
 
@@ -47,12 +55,17 @@ def export(
     softmax: bool = True,
     state: Start = "warm",
     quantize: Literal["int8"] | None = None,
+    words: PathLike | None = None,
+    encoding: str = "utf-8",
 ) -> Export:
     """Writes a model's frozen weights to the new folder `out`, and reads them back to check.
 
     `model` and `step` are as for `load`, or `model` is already loaded. `softmax=False` leaves the
     softmax and the vocabulary out of a native export. `state` is built into an ONNX export,
     whose matrices `quantize="int8"` rounds to a quarter of their size.
+
+    `format="word2vec"` writes the character encoder's vectors, which need no context, for the
+    vocabulary or for the file `words`, which lists one word a line in that `encoding`.
 
     >>> written = bilm_jax.export("runs/mini", "exports/mini", format="hdf5", step="best")
     """
@@ -61,17 +74,31 @@ def export(
     require_choice("quantize", quantize, (None, "int8"))
     if quantize and format != "onnx":
         raise BilmError("Only an ONNX export can be quantised. Add --format onnx.")
+    if words is not None and format != "word2vec":
+        raise BilmError("Only a word2vec export takes --words. Add --format word2vec.")
+    listed = None if words is None else read_word_list(words, ReadOptions(encoding).encoding)
     if isinstance(model, Model) and step is not None:
         raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
     loaded = model if isinstance(model, Model) else load(model, step)
     if loaded.precision != "float32":  # an export is checked more closely than bfloat16 allows
         loaded = Model(loaded.stored)
-    _write(loaded, out, format, softmax, state, quantize is not None)
+    if exists(locate(loaded.stored.name) / _TASK_MANIFEST):
+        log.warning(
+            f"{loaded.stored.name} is a task model, and only its biLM is exported, without the "
+            "task's layers or any LoRA adapters. To share the task model, copy its folder."
+        )
+    _write(loaded, out, format, softmax, state, quantize is not None, listed)
     return Export(str(locate(out)), loaded.stored.name)
 
 
 def _write(
-    loaded: Model, out: PathLike, kind: Format, softmax: bool, state: Start, int8: bool
+    loaded: Model,
+    out: PathLike,
+    kind: Format,
+    softmax: bool,
+    state: Start,
+    int8: bool,
+    words: list[str] | None,
 ) -> None:
     model, notes = loaded.stored, {"Format": str(kind)}
     loaded.embed(_SAMPLE)  # which refuses a model whose vectors are not finite
@@ -85,11 +112,14 @@ def _write(
         elif kind == "hdf5":
             hdf5.write_hdf5(model, folder)
             _compare(model, hdf5.read_hdf5(folder / hdf5.WEIGHTS_FILE, folder / hdf5.OPTIONS_FILE))
-        else:
+        elif kind == "onnx":
             notes = _export_onnx(loaded, folder, state, int8)
+        else:
+            notes["Words"] = f"{word2vec.write_word2vec(loaded, words, folder):,}"
+        model.tokenizer.save(folder)  # which the card's snippet reads
         if cost:
             notes["From a zero state, as in bilm-tf and AllenNLP"] = str(cost)
-        (folder / "README.md").write_text(model_card(model, kind == "onnx", notes), "utf-8")
+        (folder / "README.md").write_text(model_card(model, kind, notes), "utf-8")
     if cost and cost.is_large:
         log.warning(
             f"bilm-tf and AllenNLP start from a zero state, which suits this model badly: {cost}. "
@@ -116,7 +146,6 @@ def _export_onnx(loaded: Model, folder: Path, state: Start, int8: bool) -> dict[
         return np.asarray(layers.swapaxes(0, 1)[:, mask])
 
     write_onnx(model.config, model.weights, loaded.reader.start_state(state), folder)
-    model.tokenizer.save(folder)
     if not np.allclose(theirs(), ours, _ONNX_TOLERANCE, _ONNX_TOLERANCE):
         raise RuntimeError(f"The export of {model.name} gave other vectors, and was not kept.")
     notes = {"Format": f"onnx, from the {state} state"}

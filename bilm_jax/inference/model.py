@@ -172,7 +172,8 @@ class Model:
         encoding: str = "utf-8",
         text_field: str = "text",
     ) -> Evaluation:
-        """Measures full-softmax perplexity on files, folders, globs or datasets.
+        """Measures full-softmax perplexity on files, folders, globs or datasets, or on the held-out
+        part of a prepared corpus.
 
         With `state="carried"`, the text is cut into `streams` parts that are read side by side.
 

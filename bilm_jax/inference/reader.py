@@ -14,6 +14,7 @@ from bilm_jax.inference.word_cache import WordCache
 from bilm_jax.model.bilm import BiLM, State, zero_state
 from bilm_jax.ops.compute import Compute
 from bilm_jax.ops.lstm.scan import Restarts
+from bilm_jax.text.characters import Spellings
 from bilm_jax.text.passage import warm_passage
 from bilm_jax.text.tokenizers import Tokenizer
 
@@ -58,6 +59,10 @@ class WindowReader:
         lanes = Lanes.in_order(Sentences.of(sentences), 1)
         *_, last = self._read_from(self._reached or self._zeros, lanes, "carried")
         return jax.device_get(last.state)
+
+    def encode(self, tokens: Sequence[str]) -> Float[np.ndarray, "words dim"]:
+        """Returns the character encoder's vectors, without running the LSTM."""
+        return self._words(Spellings.of(tokens), np.arange(len(tokens)))
 
     def read(self, lanes: Lanes, policy: StatePolicy) -> Iterator[Window]:
         return self._read_from(self.start_state(policy), lanes, policy)

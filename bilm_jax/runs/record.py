@@ -69,9 +69,11 @@ class RunRecord:
             "config": self.config.model_dump(mode="json"),
             "corpus": self.corpus,
             "step": step,
+            "tokens": self.data_order.tokens(step),
             "heldout_perplexity": heldout_perplexity,
             "lineage": list(self.lineage),
             "mix": {x.corpus["name"]: x.weight for x in self.mix if x.weight},
+            "mixed_corpora": [x.corpus for x in self.mix if x.weight],
             "epochs_read": self.data_order.epochs_read(step),
         }
 
@@ -81,6 +83,7 @@ class RunManifest(RunRecord):
     """`run.json` in any released format. Its defaults are what the older formats meant."""
 
     tokenizer: TokenizerEntry
+    written_by: str = "an unknown version"
     sha256: dict[str, str] = field(default_factory=dict)  # since format 2
     trained_start: bool = False  # since format 2
     warm_up_after_freeze: bool = False  # since format 3

@@ -83,6 +83,10 @@ class Run:
         ).items():
             _make_file_hold(self.path / name, wanted)
 
+    def written_by(self) -> str:
+        """Returns the version of bilm-jax that last started the run."""
+        return self._manifest().written_by
+
     def tokenizer_entry(self) -> TokenizerEntry:
         return self._manifest().tokenizer
 

@@ -48,12 +48,14 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
             log.warning(f"{run.path} diverged. This is its latest checkpoint; {advice}.")
     rows = record.config.train.global_batch
     state = read("state", start_shapes(config, rows)) if record.trained_start else {}
+    history = record.history(step, run.perplexities().get(step))
+    history["trained_with"] = run.written_by()
     return StoredModel(
         name=str(checkpoints.path(step)),
         config=config,
         weights=read("weights", dense_shapes(config)),
         tokenizer=run.tokenizer(),
-        history=record.history(step, run.perplexities().get(step)),
+        history=history,
         read_softmax=lambda: (run.vocabulary(), read("weights", table)),
         read_accumulators=accumulators if has_adagrad_state(checksums) else None,
         start={name: x[:, :1].copy() for name, x in state.items()},  # any row serves as well

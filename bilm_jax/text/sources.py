@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import PathLike, is_remote, locate
@@ -24,6 +25,11 @@ class Source:
     read: Callable[[], Iterator[list[str]]]
     """Yields blocks of records. A record is a line, or a dataset's text, which may have several."""
     repeatable: bool = True
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 def as_list(texts: Texts) -> list[str]:
@@ -84,7 +90,7 @@ def repeatable(sources: Sequence[Source], scratch: Path) -> list[Source]:
     return [s if s.repeatable else spooled(s, scratch / str(i)) for i, s in enumerate(sources)]
 
 
-def names(sources: Sequence[Source]) -> str:
+def names(sources: Sequence[Named]) -> str:
     more = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
     return sources[0].name + more
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from typing import cast
 
-from bilm_jax.corpus.store import Corpus, read_corpus_manifest
+from bilm_jax.corpus.store import Corpus, public_names, read_corpus_manifest
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import CorpusRecord, CorpusSizes
 from bilm_jax.io.paths import PathLike, absolute, exists, locate
@@ -19,7 +19,15 @@ from bilm_jax.training.start.arguments import Notices, TrainArguments
 def corpus_record(path: PathLike) -> CorpusRecord:
     manifest = read_corpus_manifest(path)
     report = cast(CorpusSizes, asdict(manifest["report"]))
-    return CorpusRecord(name=locate(path).name, fingerprint=manifest["fingerprint"], report=report)
+    record = CorpusRecord(
+        name=locate(path).name, fingerprint=manifest["fingerprint"], report=report
+    )
+    if sources := manifest.get("sources"):
+        record["sources"] = {
+            "train": public_names(sources["train"]),
+            "heldout": public_names(sources["heldout"]),
+        }
+    return record
 
 
 def corpus_tokenizer(path: PathLike) -> Tokenizer:

@@ -1,0 +1,91 @@
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import bilm_jax
+from bilm_jax.corpus.store import open_corpus, public_names
+from tests import reference, tiny
+
+TRAIN = reference.FOLDER / "train.txt"
+
+
+def card(folder):
+    return (folder / "README.md").read_text("utf-8")
+
+
+def run_snippet(folder, index, monkeypatch):
+    monkeypatch.chdir(folder)
+    names = {}
+    exec(re.findall(r"```python(.*?)\n```", card(folder), re.S)[index], names)
+    return names
+
+
+def test_it_says_what_the_model_saw_and_how_it_was_measured(trained, tmp_path):
+    bilm_jax.export(trained, tmp_path / "first")
+    bilm_jax.export(tmp_path / "first", tmp_path / "second")
+    train = bilm_jax.load_config(trained).train
+    for phrase in (
+        f"**Tokens seen:** {20 * train.global_batch * train.unroll:,} ",
+        "**Sources:** `train.txt`\n",
+        "**Text:** `heldout.txt`\n",
+        "9 sentences and 94 words",
+        "full softmax",
+        f"**Trained with:** bilm-jax `{bilm_jax.__version__}`",
+    ):
+        assert phrase in card(tmp_path / "second")
+    for name in ("README.md", "model.json"):
+        assert str(reference.FOLDER) not in (tmp_path / "second" / name).read_text()
+
+
+def test_an_older_export_says_what_can_be_known(tmp_path):
+    old = tiny.FIXTURES / "format-1/native"
+    history = json.loads((old / "model.json").read_text())["history"]
+    train = history["config"]["train"]
+    tokens = history["step"] * train["global_batch"] * train["unroll"]
+    bilm_jax.export(old, tmp_path)
+    assert f"**Tokens seen:** {tokens:,} " in card(tmp_path)
+    assert "**Sources:** not recorded" in card(tmp_path)
+
+
+def test_a_corpus_records_each_source_and_a_model_names_the_first(tmp_path):
+    (tmp_path / "text").mkdir()
+    for i in range(23):
+        (tmp_path / f"text/{i:02}.txt").write_text("a line\n" * (i + 1))
+    bilm_jax.prepare(tmp_path / "text", tmp_path / "corpus")
+    sources = json.loads((tmp_path / "corpus/corpus.json").read_text())["sources"]
+    expected = [{"name": str(tmp_path / f"text/{i:02}.txt"), "lines": i + 1} for i in range(23)]
+    assert sources == {"train": expected, "heldout": []}
+    assert public_names(sources["train"])[-2:] == ["19.txt", "and 3 more"]
+
+
+@pytest.mark.parametrize("nfc", [False, True])
+@pytest.mark.parametrize("kind", ["whitespace", "words", "sentencepiece"])
+def test_its_tokenizer_is_the_models(kind, nfc, tmp_path, monkeypatch):
+    bilm_jax.prepare(TRAIN, tmp_path / "corpus", tokenizer=kind, nfc=nfc, max_vocab=320)
+    tokenizer = open_corpus(tmp_path / "corpus").tokenizer
+    tiny.export(replace(reference.trained_model(), tokenizer=tokenizer), tmp_path / "out", "hdf5")
+    sentence = "Mr. Lee's  cafe\u0301--``so''... costs $3.50!! 我们喜欢语言。"
+    tokenize = run_snippet(tmp_path / "out", 1, monkeypatch)["tokenize"]
+    assert tokenize(sentence) == tokenizer.tokenize(sentence)
+
+
+def test_the_snippet_for_hdf5_runs(reference_export, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    bilm_jax.export(reference_export, tmp_path, format="hdf5")
+    tokens = ["The", "river", "bank", "is", "steep", "."]
+    (expected,) = bilm_jax.load(reference_export).embed([tokens], "zero")
+    np.testing.assert_allclose(
+        run_snippet(tmp_path, 0, monkeypatch)["vectors"], expected, atol=1e-5
+    )
+
+
+def test_exporting_a_task_model_says_that_only_its_bilm_is_used(bilm, reference_export, tmp_path):
+    task = shutil.make_archive(tmp_path / "task", "zip", tiny.FIXTURES / "format-2/task-lora")
+    for i, model in enumerate([tiny.FIXTURES / "format-1/task", task]):
+        result = bilm("export", model, "--out", tmp_path / str(i))
+        assert result.code == 0 and "only its biLM" in result.err
+    assert "only its biLM" not in bilm("export", reference_export, "--out", tmp_path / "plain").err
