@@ -36,8 +36,8 @@ drills: .venv/dev.done
 rehearsal: .venv/dev.done
 	$(BIN)/python -m benchmarks.rehearsal --emulate $(EMULATE) --seed $(SEED) $(ARGS)
 
-# Our exports in the real bilm-tf and AllenNLP, and bilm-tf's checkpoints here.
-peers: .venv-peers/done .venv-bilm-tf/done
+# Our exports in the real bilm-tf, AllenNLP and flair, and bilm-tf's checkpoints here.
+peers: .venv-peers/done .venv-bilm-tf/done .venv-flair/done
 	.venv-peers/bin/pytest -m "" -k "peers or bilm_tf" -rs $(ARGS)
 
 requirements:
@@ -58,6 +58,12 @@ requirements:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --editable '.[dev,onnx,tensorflow]' torch==2.13.0
 	.venv-peers/bin/pip install --quiet --no-deps allennlp==2.10.1
+	touch $@
+
+# flair needs older releases of transformers and huggingface_hub than the other tests use.
+.venv-flair/done: pyproject.toml
+	$(PYTHON) -m venv .venv-flair
+	.venv-flair/bin/pip install --quiet --editable . torch==2.13.0 flair==0.15.1
 	touch $@
 
 .venv-bilm-tf/done:
