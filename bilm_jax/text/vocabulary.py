@@ -110,9 +110,11 @@ def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:
 
 def _delimiter(lines: list[str]) -> str | None:
     """Returns the comma or semicolon that divides a word from its count on most lines, if any."""
-    count = r'(\d+|"\d+")'
+    count = r'"?\d+(\.\d+)?([eE][-+]?\d+)?"?'
     for delimiter in ",;":
-        counted = rf"[^\d\s].*{delimiter} ?{count}|{count}{delimiter}.*[^\d\s,].*"
+        word_first = rf"[^\d\s].*{delimiter} ?{count}({delimiter}.*)?"
+        count_first = rf"{count}{delimiter}.*[^\d\s,].*"
+        counted = f"{word_first}|{count_first}"
         if 2 * sum(bool(re.fullmatch(counted, line[:200])) for line in lines) >= len(lines) > 0:
             return delimiter
     return None
@@ -130,4 +132,4 @@ def _unquoted(cell: str) -> str:
 
 
 def _is_number(text: str) -> bool:
-    return re.fullmatch(r"-?\d[\d,.]*(e[-+]?\d+)?", text) is not None
+    return re.fullmatch(r"-?\d[\d,.]*([eE][-+]?\d+)?", text) is not None

@@ -83,6 +83,7 @@ def test_a_vocabularys_header_is_not_a_word(tmp_path):
     [
         (REPORTED / "vocab-quoted.csv").read_text(),
         '"the";"17"\n"to";"9"\n"a";"5"',
+        '"word","count",""\n"the","1.7E+01",""\n"to","9.0",""\n"a","5",""',
         '"17","the"\n"9","to"\n"5","a"',
         '"word"\t"count"\n"the"\t17\n"to"\t9\n"a"\t5',
         '"the" "17"\n"to" "9"\n"a" "5"',
@@ -92,6 +93,12 @@ def test_a_vocabularys_header_is_not_a_word(tmp_path):
 def test_a_vocabulary_in_quotes_gives_its_words(content, tmp_path):
     (tmp_path / "vocab").write_text(content)
     assert read_word_list(tmp_path / "vocab") == ["the", "to", "a"]
+
+
+def test_a_vocabulary_with_a_third_column_is_refused(tmp_path):
+    (tmp_path / "vocab").write_text('"the","17","checked"\n"to","9",""')
+    with pytest.raises(BilmError, match="line 1: expected a word"):
+        read_word_list(tmp_path / "vocab")
 
 
 def test_quotes_around_only_some_words_belong_to_them(tmp_path):
