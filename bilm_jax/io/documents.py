@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError, events
@@ -16,6 +17,8 @@ YamlVersion = tuple[int, int]
 
 MAX_DEPTH, MAX_YAML_VALUES = 20, 2_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+# What the library raises for a value that does not suit its tag, or for a version that it lacks.
+_LEAKED_ERRORS = ArithmeticError, AssertionError, AttributeError, LookupError, TypeError
 _SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 
 
@@ -38,15 +41,13 @@ def parse_yaml(text: str | bytes, version: YamlVersion = (1, 2)) -> Any:
     """Raises `ValueError` for anything wrong. YAML 1.1, which Kubernetes reads, takes 0100 for a
     number in base 8, and 48:00:00 for one in base 60."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.version = version
-    yaml.Resolver = _Resolver
+    yaml.Resolver = partial(_Resolver, version)
     yaml.Constructor = _Constructor
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
             _check_size(yaml.parse(text))
             return yaml.load(text)
-    # The library lets the last four through for a value that does not suit its tag.
-    except (YAMLError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
+    except (YAMLError, *_LEAKED_ERRORS) as error:
         raise ValueError(str(error)) from None
 
 
@@ -57,7 +58,16 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Resolver(VersionedResolver):
-    """Keeps YAML 1.1's words for true and false, or `wandb: off` would name a project."""
+    """Reads one version of YAML, whatever a document declares. It keeps YAML 1.1's words for true
+    and false, or `wandb: off` would name a project."""
+
+    def __init__(self, only_version: YamlVersion, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._only_version = only_version
+
+    @property
+    def processing_version(self) -> YamlVersion:
+        return self._only_version
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is ScalarNode and implicit[0] and _SWITCH.fullmatch(value):
