@@ -41,7 +41,7 @@ mix = ScalarMix()
 tagger = keras.Sequential([mix, keras.layers.Dropout(0.1), keras.layers.Dense(2)])
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=PADDING_TAG)
 tagger.compile(keras.optimizers.Adam(0.05), loss)
-history = tagger.fit(inputs, tags, epochs=40, verbose=0).history
+history = tagger.fit(inputs, tags, epochs=100, verbose=0).history
 for i, value in enumerate(history["loss"]):
     print(f"step {i}: loss {value:.3f}")
 print("layer weights:", keras.ops.softmax(mix.scalars))
