@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import re
 import traceback
 from enum import IntEnum
@@ -47,6 +48,14 @@ def require_at_most(limit: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and value > limit:
             raise BilmError(f"--{name} is {value:,}, more than the limit of {limit:,}.")
+
+
+def require_paths(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str | os.PathLike):
+            is_table = hasattr(value, "columns")
+            remedy = " Write it to a file first, as CSV or JSON Lines." if is_table else ""
+            raise BilmError(f"{name} must be a path, and not a {type(value).__name__}.{remedy}")
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -16,8 +16,9 @@ from bilm_jax.corpus.store import CorpusReport
 from bilm_jax.inference.evaluation import Evaluation
 from bilm_jax.inference.export import Export
 from bilm_jax.tasks.finetune import FinetuneResult
-from bilm_jax.tasks.scores import Assessment
-from bilm_jax.tasks.task_model import Classified, Tagged, TaskModel
+from bilm_jax.tasks.predictions import Answered, Classified, Coreference, Frame, Roles, Span, Tagged
+from bilm_jax.tasks.scorers.counts import Assessment
+from bilm_jax.tasks.task_model import TaskModel
 from bilm_jax.training.hooks.interface import LiveRun
 from bilm_jax.training.policy import TrainResult
 from bilm_jax.tuning.tune import TuneResult
@@ -32,7 +33,7 @@ SECTIONS = {
     "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation],
     "Task models": [
         *(bilm_jax.finetune, FinetuneResult, bilm_jax.load_task, TaskModel, Classified, Tagged),
-        Assessment,
+        *(Answered, Roles, Frame, Coreference, Span, Assessment),
     ],
     "Flax modules": [bilm_jax.Elmo, bilm_jax.ScalarMix, bilm_jax.batch_to_ids],
     "Errors": [bilm_jax.BilmError],

@@ -8,10 +8,11 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import bilm_jax
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.tasks.task_model import sentence_of
+from bilm_jax.tasks.readers.tables import Example
 from tests import reference, tiny
 
 FOLDER = tiny.FIXTURES / "format-1"
@@ -92,6 +93,7 @@ def test_an_export_of_format_2_starts_from_its_stored_state(name):
 def test_a_tagger_of_format_2_gives_the_same_scores(name):
     expected = json.loads((tiny.FIXTURES / "format-2/tasks.json").read_text())[name]
     model, line = bilm_jax.load_task(tiny.FIXTURES / "format-2" / name), "the bad film was good"
-    (scores,) = model.probabilities([sentence_of("tag", model.tokenizer, line.split())])
+    ((logits,),) = model.run([Example(line.split(), [])])
+    scores = softmax(logits[: len(line.split())], axis=1)
     np.testing.assert_allclose(scores, expected["probabilities"], atol=1e-3)
     assert model.spec.crf and next(model.predict([line])).tags == expected["tags"]

@@ -9,8 +9,8 @@ from bilm_jax import load_config
 from bilm_jax.analysis.senses import read_senses
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import bundled
-from bilm_jax.tasks.columns import Columns
-from bilm_jax.tasks.labelled import read_labelled
+from bilm_jax.tasks.readers.columns import Columns
+from bilm_jax.tasks.readers.tables import read_labelled
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import file_source
 from bilm_jax.text.tokenizers import Tokenizer

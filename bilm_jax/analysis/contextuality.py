@@ -11,7 +11,7 @@ import numpy as np
 from bilm_jax.analysis import geometry
 from bilm_jax.analysis.subjects import Subject
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.labelled import MAX_TASK_TOKENS
+from bilm_jax.tasks.raw_text import MAX_TASK_TOKENS
 from bilm_jax.text.sources import Source, names
 from bilm_jax.text.tokenizers import Tokenizer
 

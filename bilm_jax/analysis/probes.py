@@ -17,7 +17,7 @@ from tqdm import tqdm
 from bilm_jax.analysis.senses import SenseUse
 from bilm_jax.analysis.subjects import Subject
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.labelled import Example
+from bilm_jax.tasks.readers.tables import Example
 
 _MOST_ITERATIONS = 300
 _TIED = 1e-5  # cosines this close differ only by rounding

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import PathLike
-from bilm_jax.tasks.labelled import check_length
-from bilm_jax.tasks.layouts import read_table
+from bilm_jax.tasks.raw_text import check_tokens
+from bilm_jax.tasks.readers.layouts import read_table
 
 
 class SenseUse(NamedTuple):
@@ -37,7 +37,7 @@ def read_senses(path: PathLike, encoding: str = "utf-8") -> list[SenseUse]:
         words = sentences.setdefault(cells[2], tuple(cells[2].split()))
         if int(cells[1]) >= len(words):
             raise table.malformed(row, f"the index is past the sentence's {len(words)} words")
-        check_length(table, row, words)
+        check_tokens(words, table.where(row))
         uses.append(SenseUse(cells[0], int(cells[1]), words))
     if not uses:
         raise BilmError(f"{table.name} has no examples.")

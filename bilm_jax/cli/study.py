@@ -64,8 +64,8 @@ def _report(arguments: argparse.Namespace) -> None:
 def _probe(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis.probes import probe_senses, probe_tags
     from bilm_jax.analysis.senses import read_senses
-    from bilm_jax.tasks.columns import Columns
-    from bilm_jax.tasks.labelled import read_labelled
+    from bilm_jax.tasks.readers.columns import Columns
+    from bilm_jax.tasks.readers.tables import read_labelled
 
     tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
     files = arguments.train, arguments.test

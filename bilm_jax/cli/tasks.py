@@ -1,41 +1,59 @@
 """`bilm finetune`, `predict` and `assess`."""
 
 import argparse
-import itertools
 import json
 import math
+import os
 from dataclasses import asdict
 
 import bilm_jax
 from bilm_jax.cli import arguments as shared
 from bilm_jax.runtime.devices import use_compilation_cache
+from bilm_jax.tasks.kinds import TASKS
+from bilm_jax.text.reader import ReadOptions
+
+_SPELLINGS = {
+    "conll": "CoNLL",
+    "muc": "MUC",
+    "b_cubed": "B3",
+    "ceaf_e": "CEAF-e",
+    "f1": "F1",
+    "_": " ",
+}
 
 
 def add_commands(commands: "shared.Commands") -> None:
-    parser = shared.add_command(commands, "finetune", _finetune, "train a classifier or a tagger")
+    parser = shared.add_command(commands, "finetune", _finetune, "train a task model on a biLM")
     add = parser.add_argument
     shared.add_model(parser, optional=True)
-    add("--task", required=True, choices=["classify", "tag"], help="label sentences, or words")
+    summaries = "; ".join(f"{name}: {summary}" for name, summary in TASKS.items())
+    add("--task", required=True, choices=list(TASKS), help=summaries)
     add("--train", required=True, metavar="FILE")
-    add("--valid", metavar="FILE", help="to choose the best epoch (default: the last)")
+    add("--valid", type=_file_or_fraction, metavar="FILE|X",
+        help="chooses the best epoch: a file, or a fraction of --train such as 0.1")  # fmt: skip
     add("--test", metavar="FILE", help="scored once, at the end")
     add("--out", required=True, metavar="DIR", help="a new folder for the task model")
     add("--mode", choices=["frozen", "lora", "full", "none"], default="frozen",
         help="keep the biLM (the default), add adapters, tune it all, or omit it")  # fmt: skip
     add("--mix-output", action="store_true", help="add a second mix after the task's BiLSTM")
+    add("--top-layer", action="store_true", help="use the biLM's top layer alone, and no mix")
+    add("--mix-l2", type=float, metavar="X", help="an L2 penalty on the mix's weights (default: 0)")
     add("--examples", type=shared.positive, metavar="N", help="train on a random N only")
-    add("--epochs", type=shared.positive, metavar="N", help="default: 6, or more for few examples")
+    add("--epochs", type=shared.positive, metavar="N", help="default: 3 to 6, or more for few")
     add("--batch", type=shared.positive, metavar="N", help="sentences in a step (default: 32)")
     add("--learning-rate", type=_rate, metavar="X", help="the task model's peak (default: 0.003)")
     shared.add_seed(parser, "of the weights, the order, dropout and --examples")
     shared.add_columns(parser)
+    add("--tag-names", metavar="O,B-PER,...", help="in order, for tags that are stored as integers")
     shared.add_encoding(parser)
     shared.add_json(parser)
 
-    parser = shared.add_command(commands, "predict", _predict, "label each line of a text")
+    parser = shared.add_command(commands, "predict", _predict, "run a task model on raw text")
     parser.add_argument("task_model", metavar="DIR", help="made by `bilm finetune`")
     parser.add_argument("text", metavar="TEXT", help=shared.TEXT_HELP)
     parser.add_argument("--json", action="store_true", help="print a JSON object for each line")
+    parser.add_argument("--tokenizer", choices=["whitespace", "words"],
+                        help="default: the task model's own")  # fmt: skip
     shared.add_reading(parser)
 
     parser = shared.add_command(commands, "assess", _assess, "score a task model on labelled text")
@@ -55,10 +73,18 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def _file_or_fraction(text: str) -> str | float:
+    """A file comes before a number of the same name."""
+    try:
+        return text if os.path.exists(text) else float(text)
+    except ValueError:
+        return text
+
+
 def _finetune(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
-    files = "train", "valid", "test", "out", "encoding", "text_column", "label_column"
-    model = "step", "options", "tokenizer", "task", "mode", "mix_output"
+    files = "train", "valid", "test", "out", "encoding", "text_column", "label_column", "tag_names"
+    model = "step", "options", "tokenizer", "task", "mode", "mix_output", "top_layer", "mix_l2"
     training = "examples", "epochs", "batch", "learning_rate", "seed"
     options = shared.options(arguments, *files, *model, *training)
     result = bilm_jax.finetune(arguments.model, **options)
@@ -82,8 +108,14 @@ def _assess(arguments: argparse.Namespace) -> None:
 
 
 def _percentages(scores: dict[str, float]) -> str:
-    shown = {k.replace("_", " ").replace("f1", "F1"): x for k, x in scores.items() if k != "count"}
-    return ", ".join(f"{name} {x:.1%}" for name, x in shown.items())
+    shares = {name: x for name, x in scores.items() if name not in ("count", "predicted")}
+    return ", ".join(f"{_spelled(name)} {x:.1%}" for name, x in shares.items())
+
+
+def _spelled(score: str) -> str:
+    for stored, shown in _SPELLINGS.items():
+        score = score.replace(stored, shown)
+    return score
 
 
 def _by_type(scores: dict[str, dict[str, float]]) -> list[str]:
@@ -91,16 +123,10 @@ def _by_type(scores: dict[str, dict[str, float]]) -> list[str]:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    sources = shared.sources([arguments.text], arguments)
-    from bilm_jax.tasks.task_model import Tagged
-    from bilm_jax.text.sources import read_all
-
+    options = ReadOptions(arguments.encoding, arguments.text_field)
     use_compilation_cache()
-    lines = itertools.chain.from_iterable(read_all(sources))
-    for result in bilm_jax.load_task(arguments.task_model).predict(lines):
-        if arguments.json:
-            print(json.dumps(result._asdict()))
-        elif isinstance(result, Tagged):
-            print("".join(f"{token}\t{tag}\n" for token, tag in zip(*result, strict=True)))
-        else:
-            print(result.label or "")
+    model = bilm_jax.load_task(arguments.task_model)
+    task = model.task
+    inputs = task.read_inputs(arguments.text, options)
+    for prediction in model.predict(inputs, tokenizer=arguments.tokenizer):
+        print(json.dumps(task.as_json(prediction)) if arguments.json else task.as_text(prediction))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from bilm_jax.config.loading import load_config
 from bilm_jax.config.schema import ModelConfig
-from bilm_jax.errors import BilmError, require_choice
+from bilm_jax.errors import BilmError, require_choice, require_paths
 from bilm_jax.formats.opening import is_url, open_export
 from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.paths import PathLike, locate
@@ -35,6 +35,9 @@ def open_model(
     tokenizer: WordTokenizer | None = None,
 ) -> StoredModel:
     require_choice("tokenizer", tokenizer, (None, *get_args(WordTokenizer)))
+    require_paths(model=model)
+    if options is not None:
+        require_paths(options=options)
     opened = _as_stored(model, step, options)
     if not tokenizer:
         return opened

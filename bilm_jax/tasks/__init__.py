@@ -1,1 +1,1 @@
-"""Classifiers and taggers on top of a biLM."""
+"""Task models on top of a biLM."""

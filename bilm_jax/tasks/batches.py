@@ -1,82 +1,100 @@
-"""Examples in padded batches of a few shapes."""
+"""A network's inputs, and their grouping into padded batches of a few shapes."""
 
-import tempfile
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Float, Int, PyTree
 
-from bilm_jax.inference.model import Model
+from bilm_jax.inference.words import as_tokens
 from bilm_jax.model.padded import bucketed
-from bilm_jax.tasks.network import NO_WORD, UNKNOWN, TaskSpec
-from bilm_jax.text.sentence_lists import padded_ids
+from bilm_jax.text.tokenizers import Tokenizer
 
 NO_LABEL = -1
-_FULL_LENGTH = 128  # a batch of longer sentences has fewer rows
+_SHORTEST = 16
+_FULL_LENGTH = 128  # a batch of longer texts has fewer rows
+_PADDING_FOR_A_SHAPE = 30_000  # tokens: a few epochs over them take as long as compiling a shape
+
+Lengths = tuple[int, ...]
+
+
+class Sentence(NamedTuple):
+    """What the biLM reads in one go."""
+
+    tokens: list[str]
+    starts: Int[np.ndarray, " words"]
+    """Each word's first token. Only SentencePiece gives a word several."""
+    flags: Float[np.ndarray, "tokens flags"] | None = None
+    """What the task tells the network about each token."""
+
+    @classmethod
+    def of_tokens(cls, tokens: list[str]) -> Self:
+        return cls(tokens, np.arange(len(tokens)))
+
+    @classmethod
+    def of_words(cls, words: Sequence[str], tokenizer: Tokenizer) -> Self:
+        return cls(*as_tokens(tokenizer, words))
+
+
+class Instance(NamedTuple):
+    """One input of the network. An example may need several."""
+
+    texts: tuple[Sentence, ...]
+    features: PyTree = None
+    """For a task that makes its own batches."""
 
 
 class Bucket(NamedTuple):
+    """The instances of one batch, and its shape."""
+
     members: list[int]
     rows: int
-    length: int
+    lengths: Lengths
+    """Of each text. The targets are as long as the first."""
 
 
-def buckets(lengths: Sequence[int], rows: int, order: Iterable[int]) -> list[Bucket]:
-    """Sentences of like length, taken in `order`. Lengths go 16, 24, 32, 48, 64, 96 and so on."""
+def buckets(instances: Sequence[Instance], rows: int, order: Iterable[int]) -> list[Bucket]:
+    """Instances of like lengths, taken in `order`. Lengths go 16, 24, 32, 48, 64, 96 and so on."""
+    own = [
+        tuple(bucketed(len(text.tokens), _SHORTEST) for text in instance.texts)
+        for instance in instances
+    ]
+    shapes = _fewer_shapes(Counter(own))
     alike = defaultdict(list)
     for i in order:
-        alike[bucketed(lengths[i], 16)].append(i)
+        alike[shapes[own[i]]].append(i)
     batches = []
-    for length, members in alike.items():
-        size = max(1, min(rows, rows * _FULL_LENGTH // length))
-        batches += [
-            Bucket(members[i : i + size], size, length) for i in range(0, len(members), size)
-        ]
+    for lengths, members in alike.items():
+        size = max(1, min(rows, rows * _FULL_LENGTH // max(lengths)))
+        for i in range(0, len(members), size):
+            batches.append(Bucket(members[i : i + size], size, lengths))
     return batches
 
 
+def _fewer_shapes(counts: Counter[Lengths]) -> dict[Lengths, Lengths]:
+    """Each shape is compiled, so two are merged while that adds only a little padding."""
+    sizes = counts.copy()
+    shapes = {lengths: lengths for lengths in counts}
+
+    def padding(pair: tuple[Lengths, Lengths]) -> int:
+        return sum(sizes[own] * (sum(map(max, *pair)) - sum(own)) for own in pair)
+
+    while len(sizes) > 1:
+        pair = min(itertools.combinations(sorted(sizes), 2), key=padding)
+        if padding(pair) > _PADDING_FOR_A_SHAPE:
+            break
+        merged = tuple(map(max, *pair))
+        members = sum(sizes.pop(lengths) for lengths in pair)
+        sizes[merged] += members
+        shapes = {own: merged if shape in pair else shape for own, shape in shapes.items()}
+    return shapes
+
+
 def padded(items: Sequence[np.ndarray], rows: int, length: int, filler: int = 0) -> np.ndarray:
-    """Each item's first axis runs over words."""
+    """Each item's first axis runs over tokens."""
     batch = np.full((rows, length, *items[0].shape[1:]), filler, items[0].dtype)
     for row, item in zip(batch, items, strict=False):
         row[: len(item)] = item
     return batch
-
-
-def word_ids(spec: TaskSpec, sentences: Sequence[Sequence[str]], bucket: Bucket) -> np.ndarray:
-    ids = [
-        np.array([spec.word_ids.get(token.lower(), UNKNOWN) for token in sentences[i]], np.int32)
-        for i in bucket.members
-    ]
-    return padded(ids, bucket.rows, bucket.length, NO_WORD)
-
-
-class Vectors:
-    """A biLM's layers for every sentence, computed once and kept in a scratch file."""
-
-    def __init__(self, model: Model, sentences: Sequence[Sequence[str]]) -> None:
-        self._starts = np.cumsum([0, *map(len, sentences)])
-        with tempfile.TemporaryFile() as file:
-            for vectors in model.iter_embed(sentences, dtype="float16"):
-                file.write(vectors.swapaxes(0, 1).tobytes())
-            file.flush()
-            self._all = np.memmap(file, np.float16, "r").reshape(-1, model.layers, model.dim)
-
-    def of(self, bucket: Bucket) -> np.ndarray:
-        items = [self._all[self._starts[i] : self._starts[i + 1]] for i in bucket.members]
-        return padded(items, bucket.rows, bucket.length).swapaxes(1, 2)
-
-
-class Characters(NamedTuple):
-    """The input of a biLM that is being tuned, or of a task's own character CNN."""
-
-    sentences: Sequence[Sequence[str]]
-    max_characters: int
-
-    def of(self, bucket: Bucket) -> np.ndarray:
-        ids = padded_ids([self.sentences[i] for i in bucket.members], self.max_characters)
-        return padded(list(ids), bucket.rows, bucket.length)
-
-
-Context = Vectors | Characters | None

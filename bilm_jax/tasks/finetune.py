@@ -3,54 +3,60 @@
 import logging
 import math
 import random
-import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, get_args
+from numbers import Real
+from typing import Any, Literal, get_args
 
 import jax
 
-from bilm_jax.errors import BilmError, require_at_most, require_choice, require_positive
+from bilm_jax.errors import (
+    BilmError,
+    require_at_most,
+    require_choice,
+    require_paths,
+    require_positive,
+)
 from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.folders import new_folder, refuse_existing
-from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.model.weights import fresh, named_arrays
 from bilm_jax.runs.opening import WordTokenizer, open_model
-from bilm_jax.tasks import crf, lora
-from bilm_jax.tasks.columns import Columns
-from bilm_jax.tasks.epochs import TrainingOptions, first_progress, train_epochs
-from bilm_jax.tasks.labelled import Example, read_labelled
-from bilm_jax.tasks.network import Kind, TaskNetwork, TaskSpec
-from bilm_jax.tasks.resuming import Best, Checkpoint
-from bilm_jax.tasks.scores import Scores, is_span_tag, marks_spans
-from bilm_jax.tasks.task_model import MANIFEST, Mix, TaskModel, sentence_of
+from bilm_jax.runtime.devices import keep_freed_memory
+from bilm_jax.tasks import lora
+from bilm_jax.tasks.fit import TrainingOptions, first_progress, fit
+from bilm_jax.tasks.kinds import task_named
+from bilm_jax.tasks.resuming import Checkpoint
+from bilm_jax.tasks.scorers.counts import Scores
+from bilm_jax.tasks.spec import TaskSpec
+from bilm_jax.tasks.task import Reading, Task
+from bilm_jax.tasks.task_model import MANIFEST, Mix, TaskModel, warn_of_labels_never_predicted
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import Tokenizer
 
-_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 6, 50, 150
-_MOST_EVALUATIONS, _MOST_WORDS = 10, 50_000
+Mode = Literal["frozen", "lora", "full", "none"]
+
+_MOST_WORDS = 50_000
 _LIMIT = 10_000  # on epochs, and on a batch
 
 log = logging.getLogger(__name__)
-
-
-Mode = Literal["frozen", "lora", "full", "none"]
 
 
 @dataclass(frozen=True)
 class FinetuneResult:
     """What `finetune` chose and measured."""
 
-    task: Kind
-    """`classify` or `tag`."""
+    task: str
+    """`classify`, `tag`, `pairs`, `qa`, `srl` or `coref`."""
     mode: Mode
     """`frozen`, `lora`, `full` or `none`."""
     metric: str
-    """The score that chose the epoch: `span_f1` for tags that mark spans, otherwise `accuracy`."""
+    """The score that chose the epoch."""
     epoch: int
     """The epoch whose model was kept."""
     valid: Scores | None
-    """`accuracy` and, for spans, `precision`, `recall` and `span_f1`."""
+    """[The task's scores](tasks.md#scores), from 0 to 1."""
     test: Scores | None
     """The same scores, on the test file."""
     mixes: list[Mix]
@@ -59,22 +65,24 @@ class FinetuneResult:
     """The number of training examples."""
     seed: int
     test_by_type: dict[str, Scores] | None = None
-    """The test file's scores for each type of span, or each label."""
+    """The test file's scores for each label, type of span or role."""
 
 
 def finetune(
     model: PathLike | None,
     *,
-    task: Kind,
+    task: str,
     train: PathLike,
     out: PathLike,
-    valid: PathLike | None = None,
+    valid: PathLike | float | None = None,
     test: PathLike | None = None,
     step: int | str | None = None,
     options: PathLike | None = None,
     tokenizer: WordTokenizer | None = None,
     mode: Mode = "frozen",
     mix_output: bool = False,
+    top_layer: bool = False,
+    mix_l2: float = 0.0,
     examples: int | None = None,
     epochs: int | None = None,
     batch: int = 32,
@@ -83,121 +91,132 @@ def finetune(
     encoding: str = "utf-8",
     text_column: str | int | None = None,
     label_column: str | int | None = None,
+    tag_names: Sequence[str] | None = None,
 ) -> FinetuneResult:
-    """Trains a classifier or a tagger on labelled files, and writes it to the new folder `out`.
+    """Trains a model of one task on labelled files, and writes it to the new folder `out`.
 
     `model`, `step`, `options` and `tokenizer` are as for `load`. The other arguments are the flags
-    of `bilm finetune`. After an interruption, the same call goes on from the last whole epoch.
+    of `bilm finetune`; `valid` is a file, or the fraction of `train` to hold out. After an
+    interruption, the same call goes on from the last whole epoch.
 
     >>> result = bilm_jax.finetune("exports/mini", task="tag", train="train.conll", out="tagger")
     """
-    require_choice("task", task, get_args(Kind))
+    kind = task_named(task)
+    fraction = _fraction(valid)
+    files = _files(train=train, valid=None if fraction else valid, test=test)
+    require_paths(train=train, out=out)
     require_choice("mode", mode, get_args(Mode))
     require_choice("tokenizer", tokenizer, (None, *get_args(WordTokenizer)))
     require_positive(examples=examples, epochs=epochs, batch=batch, learning_rate=learning_rate)
     require_at_most(_LIMIT, epochs=epochs, batch=batch)
-    if model is None and mode != "none":
-        raise BilmError(f"--mode {mode} needs a MODEL. Name one, or pass --mode none.")
+    _check_mix(mode, mix_output, top_layer, mix_l2)
+    kind.refuse_other_flags(
+        task, text_column=text_column, label_column=label_column, tag_names=tag_names
+    )
     refuse_existing(locate(out))
-    source = None if model is None else open_model(model, step, options, tokenizer)
-    splitter = source.tokenizer if source else Tokenizer(tokenizer or "whitespace")
-    paths = {k: x for k, x in {"train": train, "valid": valid, "test": test}.items() if x}
-    columns = Columns.of(task == "tag", text_column, label_column)
-    read = read_labelled(list(paths.values()), columns, splitter, ReadOptions(encoding).encoding)
-    parts = dict(zip(paths, read, strict=True))
+    if mode in ("frozen", "none"):
+        keep_freed_memory()
+
+    source = _open_source(model, mode, step, options, tokenizer)
+    reading = Reading(
+        source.tokenizer if source else Tokenizer(tokenizer or "whitespace"),
+        tokenizer or kind.splitter,
+        ReadOptions(encoding).encoding,
+        text_column,
+        label_column,
+        _tag_names(tag_names),
+    )
+    bilm = _bilm_for(mode, source)
+    spec = _first_spec(task, reading, bilm, mode, mix_output, top_layer)
+    parts = dict(zip(files, kind.read(list(files.values()), reading), strict=True))
+    if fraction:
+        parts |= _hold_out(kind(spec, reading.tokenizer), parts["train"], fraction)
     if examples and examples < len(parts["train"]):
         parts["train"] = random.Random(seed).sample(parts["train"], examples)
+    if len(parts) == 1:
+        log.warning("Nothing will be scored. For a score, add --valid FILE, or --valid 0.1.")
 
-    spec = _spec(task, splitter, parts["train"], train)
-    seen = {label for part in parts.values() for example in part for label in example.labels}
-    if unseen := sorted(seen - set(spec.labels)):
-        log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
-    metric, bilm = _metric(task, seen), _bilm_for(mode, source)
-    spec = replace(spec, crf=metric == "span_f1", spelling=bilm is None)
-    if bilm:
-        lstm, rank = bilm.config.lstm, lora.RANK if mode == "lora" else 0
-        spec = replace(
-            spec, mixes=1 + mix_output, layers=lstm.layers + 1, dim=2 * lstm.dim, rank=rank
-        )
-    epochs = epochs or _default_epochs(len(parts["train"]), batch)
-    training = TrainingOptions(mode == "full", epochs, batch, learning_rate, seed)
-    start = first_progress(_untrained(spec, splitter, bilm, parts["train"], seed), training)
-    checkpoint = Checkpoint(
-        out, start, [training, parts["train"], parts.get("valid")], mode == "full"
-    )
+    specified = kind(kind.specify(spec, parts["train"]), reading.tokenizer)
+    training = TrainingOptions(mode == "full", epochs, batch, learning_rate, mix_l2, seed)
+    start = first_progress(_untrained(specified, bilm, parts["train"], seed), training)
+    inputs = [training, parts["train"], parts.get("valid")]
+    checkpoint = Checkpoint(out, start, inputs, training.tune_bilm)
 
     with new_folder(out, MANIFEST) as folder:
-        best = _best_epoch(checkpoint, parts["train"], parts.get("valid"), training, metric)
+        best = fit(checkpoint, parts["train"], parts.get("valid", []), training)
         if mode == "full" and bilm:
             _warn_of_frozen_layers(best.epoch, bilm.config.lstm.layers)
-        tested = best.model.assess(parts["test"], spec.crf) if test else None
-        overall, by_type = tested or (None, None)
-        figures = best.epoch, best.scores, overall, best.model.mixes(), len(parts["train"])
-        result = FinetuneResult(task, mode, metric, *figures, seed, by_type)
+        tested = best.model.assess(parts["test"]) if "test" in parts else None
+        if scored := tested or best.valid:
+            warn_of_labels_never_predicted(scored, "--test" if tested else "--valid")
+        result = FinetuneResult(
+            task=task,
+            mode=mode,
+            metric=specified.metric,
+            epoch=best.epoch,
+            valid=best.valid.overall if best.valid else None,
+            test=tested.overall if tested else None,
+            mixes=best.model.mixes(),
+            examples=len(parts["train"]),
+            seed=seed,
+            test_by_type=tested.by_type if tested else None,
+        )
         best.model.save(folder, asdict(result))
     checkpoint.remove()
     return result
 
 
-def _best_epoch(
-    checkpoint: Checkpoint,
-    train: list[Example],
-    valid: list[Example] | None,
-    options: TrainingOptions,
-    metric: str,
-) -> Best:
-    start, best = checkpoint.restore()
-    model, epochs = start.model, options.epochs
-    changes = options.tune_bilm or model.spec.rank
-    context = model.context(model.sentences(valid)) if valid and not changes else None
-    for loss, latest in train_epochs(start, train, options):
-        if not math.isfinite(loss):
-            raise BilmError(
-                f"The loss of epoch {latest.epoch} is not finite. Lower --learning-rate."
-            )
-        if (epochs - latest.epoch) % math.ceil(epochs / _MOST_EVALUATIONS) == 0:
-            now = latest.model.assess(valid, model.spec.crf, context).overall if valid else None
-            shown = f"  validation {metric} {now[metric]:.4f}" if now else ""
-            log.info(f"epoch {latest.epoch}/{epochs}  loss {loss:.4f}{shown}")
-            if not (now and best.scores) or now[metric] >= best.scores[metric]:
-                best = Best(latest.epoch, latest.model, now)
-        checkpoint.save(latest, best)
-    return best
+def _fraction(valid: object) -> float | None:
+    if not isinstance(valid, Real):
+        return None
+    if not 0 < float(valid) < 1:
+        raise BilmError(f"--valid is {valid}, but a fraction of --train lies between 0 and 1.")
+    return float(valid)
 
 
-def _default_epochs(examples: int, batch: int) -> int:
-    return min(max(_EPOCHS, _FEWEST_STEPS * batch // examples), _MOST_EPOCHS)
+def _files(**named: Any) -> dict[str, PathLike]:
+    files = {name: path for name, path in named.items() if path is not None}
+    require_paths(**files)
+    return {name: path for name, path in files.items() if path or name == "train"}
 
 
-def _metric(task: Kind, labels: set[str]) -> str:
-    if task == "tag" and marks_spans(labels):
-        return "span_f1"
-    if task == "tag" and any(re.match(r"[BI]-", label) for label in labels):
-        odd = ", ".join(sorted(label for label in labels if not is_span_tag(label))[:10])
-        log.warning(f"Scoring by token accuracy, and not span F1, since these mark no span: {odd}")
-    return "accuracy"
+def _tag_names(names: Sequence[str] | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    listed = names.split(",") if isinstance(names, str) else names
+    tags = tuple(str(name).strip() for name in listed)
+    if not all(tags) or len(set(tags)) < max(len(tags), 2):
+        raise BilmError("--tag-names must name each tag once, in the order of their numbers.")
+    return tags
 
 
-def _warn_of_frozen_layers(epoch: int, layers: int) -> None:
-    if epoch <= layers + 1:
-        tuned = f"only the top {epoch - 1} of its {layers + 1} layers" if epoch > 1 else "nothing"
+def _check_mix(mode: Mode, mix_output: bool, top_layer: bool, mix_l2: float) -> None:
+    if not 0 <= mix_l2 < math.inf:
+        raise BilmError(f"mix_l2 is {mix_l2!r}, but must be a number from 0 up.")
+    if top_layer and mix_l2:
+        raise BilmError("--top-layer leaves no layer weights for --mix-l2 to act on. Drop one.")
+    if mode == "none" and (mix_output or top_layer or mix_l2):
+        log.warning("--mode none has no biLM, so the flags for its mix change nothing.")
+
+
+def _open_source(
+    model: PathLike | None,
+    mode: Mode,
+    step: int | str | None,
+    options: PathLike | None,
+    tokenizer: WordTokenizer | None,
+) -> StoredModel | None:
+    if model is None:
+        if mode != "none":
+            raise BilmError(f"--mode {mode} needs a MODEL. Name one, or pass --mode none.")
+        return None
+    source = open_model(model, step, options, tokenizer)
+    if exists(locate(source.name) / MANIFEST):
         log.warning(
-            f"--mode full unfreezes one layer of the biLM with each epoch after the first, so the "
-            f"model of epoch {epoch} has tuned {tuned}. Tuning all takes {layers + 2} epochs."
+            f"{model} is a task model, and only its biLM is used. Its own layers, labels and any "
+            "adapters are left behind, so the new task starts untrained."
         )
-
-
-def _spec(task: Kind, tokenizer: Tokenizer, train: list[Example], origin: PathLike) -> TaskSpec:
-    labels = tuple(sorted({label for example in train for label in example.labels}))
-    if len(labels) < 2:
-        raise BilmError(
-            f"Every example taken from {origin} has the label {labels[0][:60]!r}, so there "
-            "is nothing to learn. Check --task, --examples and the file's columns."
-        )
-    sentences = (sentence_of(task, tokenizer, example.words) for example in train)
-    counts = Counter(token.lower() for sentence in sentences for token in sentence.tokens)
-    words = tuple(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)
-    return TaskSpec(task, labels, words, mixes=0, layers=0, dim=0)
+    return source
 
 
 def _bilm_for(mode: Mode, source: StoredModel | None) -> StoredModel | None:
@@ -207,13 +226,76 @@ def _bilm_for(mode: Mode, source: StoredModel | None) -> StoredModel | None:
     return replace(source, history=history, read_softmax=None, read_accumulators=None)
 
 
-def _untrained(
-    spec: TaskSpec, tokenizer: Tokenizer, bilm: StoredModel | None, train: list[Example], seed: int
-) -> TaskModel:
-    initialize = jax.jit(lambda key: named_arrays(TaskNetwork(fresh(key), spec)))
-    weights = jax.device_get(initialize(jax.random.key(seed)))
-    if spec.crf:
-        weights[crf.TRANSITIONS] = crf.initial_transitions(spec.labels, (x.labels for x in train))
-    if bilm and spec.rank:
-        weights |= lora.initial_adapters(bilm.config, spec.rank, seed)
-    return TaskModel(spec, weights, tokenizer, bilm)
+def _first_spec(
+    task: str,
+    reading: Reading,
+    bilm: StoredModel | None,
+    mode: Mode,
+    mix_output: bool,
+    top_layer: bool,
+) -> TaskSpec:
+    """All that does not depend on the examples."""
+    spec = TaskSpec(
+        task,
+        labels=(),
+        words=(),
+        mixes=0,
+        layers=0,
+        dim=0,
+        cells=task_named(task).cells,
+        splitter=reading.splitter,
+        tag_names=reading.tag_names,
+    )
+    if not bilm:
+        return replace(spec, spelling=True)
+    return replace(
+        spec,
+        mixes=2 if mix_output else 1,
+        layers=1 if top_layer else bilm.config.lstm.layers + 1,
+        dim=2 * bilm.config.lstm.dim,
+        rank=lora.RANK if mode == "lora" else 0,
+    )
+
+
+def _hold_out(task: Task, examples: list[Any], fraction: float) -> dict[str, list[Any]]:
+    """The division is the same for every seed, so that their scores can be compared."""
+    by_group = defaultdict(list)
+    for example in examples:
+        by_group[task.group(example)].append(example)
+    groups = list(by_group.values())
+    if len(groups) < 2:
+        raise BilmError("--train has only one text, so --valid cannot take a fraction of it.")
+    random.Random(0).shuffle(groups)
+    held = min(max(1, round(fraction * len(groups))), len(groups) - 1)
+    valid = [example for group in groups[:held] for example in group]
+    train = [example for group in groups[held:] for example in group]
+    log.info(f"Holding out {len(valid):,} of the {len(examples):,} examples for validation")
+    return {"train": train, "valid": valid}
+
+
+def _untrained(task: Task, bilm: StoredModel | None, train: list[Any], seed: int) -> TaskModel:
+    task = replace(task, spec=replace(task.spec, words=_frequent_words(task, train)))
+    initialize = jax.jit(lambda key: named_arrays(task.network(fresh(key))))
+    # Of JAX's generators, this one is by far the quickest to compile.
+    key = jax.random.key(seed, impl="unsafe_rbg")
+    weights = jax.device_get(initialize(key)) | task.initial_weights(train)
+    if bilm and task.spec.rank:
+        weights |= lora.initial_adapters(bilm.config, task.spec.rank, seed)
+    return TaskModel(task.spec, weights, task.tokenizer, bilm)
+
+
+def _frequent_words(task: Task, train: list[Any]) -> tuple[str, ...]:
+    """A text counts once, however many questions or predicates it is read for."""
+    instances = (instance for example in train for instance in task.instances(example))
+    texts = dict.fromkeys(tuple(text.tokens) for instance in instances for text in instance.texts)
+    counts = Counter(token.lower() for text in texts for token in text)
+    return tuple(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)
+
+
+def _warn_of_frozen_layers(epoch: int, layers: int) -> None:
+    if epoch <= layers + 1:
+        tuned = f"only the top {epoch - 1} of its {layers + 1} layers" if epoch > 1 else "nothing"
+        log.warning(
+            f"--mode full unfreezes one layer of the biLM with each epoch after the first, so the "
+            f"model of epoch {epoch} has tuned {tuned}. Tuning all takes {layers + 2} epochs."
+        )

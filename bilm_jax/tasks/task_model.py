@@ -1,40 +1,49 @@
 """A trained task model: predicting with it, and its folder."""
 
 import itertools
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, get_args
 
 import jax
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import PyTree
 from typing_extensions import TypedDict
 
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, DamagedError, require_choice, require_paths
 from bilm_jax.formats.fetching import local_copy
 from bilm_jax.formats.native import load_arrays, read_native, save_arrays, write_native
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, check_shapes
-from bilm_jax.inference.model import Model, check_length
-from bilm_jax.inference.words import as_tokens
+from bilm_jax.inference.model import Model
 from bilm_jax.io.integrity import verified
 from bilm_jax.io.manifests import read_manifest, write_manifest
 from bilm_jax.io.paths import PathLike, sha256
 from bilm_jax.model.weights import fresh, named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.tasks import crf, lora
-from bilm_jax.tasks.batches import Characters, Context, Vectors, buckets, word_ids
-from bilm_jax.tasks.columns import Columns
-from bilm_jax.tasks.labelled import Example, read_labelled
-from bilm_jax.tasks.network import SPELLING, Kind, TaskNetwork, TaskSpec
-from bilm_jax.tasks.scores import Assessment, assess, marks_spans
+from bilm_jax.runs.opening import WordTokenizer
+from bilm_jax.tasks import lora
+from bilm_jax.tasks.batches import Instance
+from bilm_jax.tasks.embedder import CachedVectors, Characters, Embedder
+from bilm_jax.tasks.kinds import TASKS, task_named
+from bilm_jax.tasks.layers.forward import Forward
+from bilm_jax.tasks.layers.text_encoder import SPELLING, scalar_mixes
+from bilm_jax.tasks.predictions import Answered, Classified, Coreference, Roles, Tagged
+from bilm_jax.tasks.scorers.counts import Assessment, Counts, total
+from bilm_jax.tasks.spec import TaskSpec
+from bilm_jax.tasks.task import Batch, Outputs, Reading, Task
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 
-MANIFEST, WEIGHTS_FILE = "task.json", "task.safetensors"
-_ROWS, _LINES_AT_ONCE = 32, 4096
+MANIFEST = "task.json"
+WEIGHTS_FILE = "task.safetensors"
+
+_ROWS = 32
+
+log = logging.getLogger(__name__)
 
 
 class _Manifest(TypedDict):
@@ -43,41 +52,15 @@ class _Manifest(TypedDict):
     sha256: dict[str, str]
 
 
-class Classified(NamedTuple):
-    """A classifier's prediction. A blank line has no label."""
-
-    label: str | None
-    probabilities: dict[str, float]
-
-
-class Tagged(NamedTuple):
-    """A tagger's prediction."""
-
-    tokens: list[str]
-    tags: list[str]
-
-
 @dataclass(frozen=True)
 class Mix:
     weights: list[float]
     gamma: float
 
 
-class Sentence(NamedTuple):
-    tokens: list[str]
-    outputs: np.ndarray
-    """Which of the network's outputs count: each word's first piece, or the sentence's one."""
-
-
-def sentence_of(kind: Kind, tokenizer: Tokenizer, words: list[str]) -> Sentence:
-    if kind == "classify":
-        return Sentence(words, np.zeros(1, int))
-    return Sentence(*as_tokens(tokenizer, words))
-
-
 @dataclass(frozen=True)
 class TaskModel:
-    """A classifier or a tagger, as `load_task` returns it."""
+    """A trained model of any task, as `load_task` returns it."""
 
     spec: TaskSpec
     weights: Arrays
@@ -85,43 +68,38 @@ class TaskModel:
     bilm: StoredModel | None
 
     @cached_property
+    def task(self) -> Task:
+        return task_named(self.spec.kind)(self.spec, self.tokenizer)
+
+    @cached_property
     def loaded(self) -> Model | None:
-        bilm = self.bilm
-        return (
-            Model(replace(bilm, weights=lora.adapted(bilm.weights, self.weights))) if bilm else None
-        )
+        """The biLM, with any adapters added."""
+        if not self.bilm:
+            return None
+        return Model(replace(self.bilm, weights=lora.adapted(self.bilm.weights, self.weights)))
 
-    def sentences(self, examples: Sequence[Example]) -> list[Sentence]:
-        return [sentence_of(self.spec.kind, self.tokenizer, x.words) for x in examples]
+    def predict(
+        self, lines: Iterable[Any], *, tokenizer: WordTokenizer | None = None
+    ) -> Iterator[Classified | Tagged | Answered | Roles | Coreference]:
+        """Yields a prediction for each input in turn.
 
-    def context(self, sentences: Sequence[Sentence]) -> Context:
-        tokens = [sentence.tokens for sentence in sentences]
-        if self.loaded:
-            return Vectors(self.loaded, tokens)
-        return Characters(tokens, SPELLING.max_characters) if self.spec.spelling else None
+        A text is a string, which `tokenizer` or else the model's own splits, or a list of tokens,
+        which is taken as it is. An input is one text, except that `pairs` takes `(first, second)`,
+        `qa` takes `(question, passage)`, and `coref` also takes a list of sentences' tokens.
 
-    def probabilities(
-        self, sentences: Sequence[Sentence], context: Context = None
-    ) -> list[Float[np.ndarray, "outputs labels"]]:
-        """No sentence may be empty."""
-        tokens = [s.tokens for s in sentences]
-        results: dict[int, np.ndarray] = {}
-        context, weights = context or self.context(sentences), jax.device_put(self.weights)
-        compute = compute_for(jax.local_devices()[0], "float32")
-        for bucket in buckets(list(map(len, tokens)), _ROWS, range(len(tokens))):
-            ids = word_ids(self.spec, tokens, bucket)
-            own = context.of(bucket) if context else None
-            rows = np.asarray(_probabilities(self.spec, compute, weights, ids, own))
-            results |= {i: rows[row, sentences[i].outputs] for row, i in enumerate(bucket.members)}
-        return [results[i] for i in range(len(sentences))]
+        >>> (tagged,) = bilm_jax.load_task("tagger").predict([["New York", "wins"]])
+        """
+        require_choice("tokenizer", tokenizer, (None, *get_args(WordTokenizer)))
+        _refuse_other_than_inputs(lines)
+        splitter = self.task.word_splitter(self.tokenizer, tokenizer or self.spec.splitter)
+        if tokenizer and splitter.kind != tokenizer:
+            raise BilmError("This model reads SentencePiece pieces, and takes no other tokenizer.")
+        numbered = enumerate(lines, 1)
+        return self._predictions(self.task.parse(x, splitter, f"Line {i}") for i, x in numbered)
 
-    def labels(self, probabilities: np.ndarray) -> list[str]:
-        if self.spec.crf:
-            scores = np.log(probabilities.clip(1e-37))
-            chosen = crf.best_tags(scores, self.weights[crf.TRANSITIONS])
-        else:
-            chosen = probabilities.argmax(axis=1).tolist()
-        return [self.spec.labels[i] for i in chosen]
+    def _predictions(self, inputs: Iterator[Any]) -> Iterator[Any]:
+        while block := list(itertools.islice(inputs, self.task.inputs_at_once)):
+            yield from self.task.predict(block, self.run, self.weights)
 
     def evaluate(
         self,
@@ -132,51 +110,70 @@ class TaskModel:
         label_column: str | int | None = None,
     ) -> Assessment:
         """Scores the model on a labelled file, which is read as `finetune` reads it."""
-        columns = Columns.of(self.spec.kind == "tag", text_column, label_column)
-        (examples,) = read_labelled([file], columns, self.tokenizer, ReadOptions(encoding).encoding)
-        if (labels := {label for x in examples for label in x.labels}).isdisjoint(self.spec.labels):
-            raise BilmError(f"{file} has none of the model's labels. See --label-column.")
-        by_span = self.spec.kind == "tag" and marks_spans([*labels, *self.spec.labels])
-        return self.assess(examples, by_span)
+        assessment = self.assess(self.read(file, encoding, text_column, label_column))
+        warn_of_labels_never_predicted(assessment, str(file))
+        return assessment
 
-    def assess(
-        self, examples: Sequence[Example], by_span: bool, context: Context = None
-    ) -> Assessment:
-        predicted = map(self.labels, self.probabilities(self.sentences(examples), context))
-        return assess([x.labels for x in examples], list(predicted), by_span)
+    def read(
+        self,
+        file: PathLike,
+        encoding: str = "utf-8",
+        text_column: str | int | None = None,
+        label_column: str | int | None = None,
+    ) -> list[Any]:
+        require_paths(file=file)
+        spec = self.spec
+        self.task.refuse_other_flags(spec.kind, text_column=text_column, label_column=label_column)
+        reading = Reading(
+            self.tokenizer,
+            spec.splitter,
+            ReadOptions(encoding).encoding,
+            text_column,
+            label_column,
+            spec.tag_names,
+            spec.labels,
+        )
+        (examples,) = self.task.read([file], reading)
+        return examples
 
-    def predict(self, lines: Iterable[str]) -> Iterator[Classified | Tagged]:
-        """Labels each line of raw text in turn, which the model's own tokenizer splits.
+    def assess(self, examples: Sequence[Any], embedder: Embedder | None = None) -> Assessment:
+        return self.task.score(total(self.counts(examples, embedder)))
 
-        >>> (tagged,) = bilm_jax.load_task("tagger").predict(["The bank closed."])
-        """
-        if isinstance(lines, str | bytes | os.PathLike):
-            raise BilmError("predict takes a list of sentences, each of which is one string.")
-        return self._predictions(itertools.starmap(self._split, enumerate(lines, 1)))
+    def counts(self, examples: Sequence[Any], embedder: Embedder | None = None) -> list[Counts]:
+        """What the scorer counts in each example."""
+        return [
+            self.task.count(example, self.task.decode(example, outputs, self.weights))
+            for example, outputs in zip(examples, self.run(examples, embedder), strict=True)
+        ]
 
-    def _predictions(self, lines: Iterator[list[str]]) -> Iterator[Classified | Tagged]:
-        while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            sentences = [sentence_of(self.spec.kind, self.tokenizer, x) for x in block if x]
-            results = iter(self.probabilities(sentences) if sentences else ())
-            for words in block:
-                chances = next(results) if words else np.empty((0, len(self.spec.labels)))
-                if self.spec.kind == "tag":
-                    yield Tagged(words, self.labels(chances))
-                else:
-                    by_label = dict(zip(self.spec.labels, chances.ravel().tolist(), strict=False))
-                    yield Classified(self.labels(chances)[0] if words else None, by_label)
+    def run(self, examples: Sequence[Any], embedder: Embedder | None = None) -> list[Outputs]:
+        """The network's outputs for each example. No text may be empty."""
+        if not examples:
+            return []
+        by_example = [self.task.instances(example) for example in examples]
+        instances = list(itertools.chain.from_iterable(by_example))
+        embedder = embedder or self.embedder(instances)
+        weights = jax.device_put(self.weights)
+        compute = compute_for(jax.local_devices()[0], "float32")
+        results = {}
+        for bucket in self.task.buckets(instances, _ROWS, range(len(instances))):
+            batch = self.task.batch(instances, bucket, embedder)
+            outputs = jax.device_get(_outputs(self.task, compute, weights, batch))
+            for row, member in enumerate(bucket.members):
+                results[member] = jax.tree.map(itemgetter(row), outputs)
+        in_order = (results[i] for i in range(len(instances)))
+        return [list(itertools.islice(in_order, len(own))) for own in by_example]
 
-    def _split(self, number: int, line: str) -> list[str]:
-        if not isinstance(line, str):
-            raise BilmError(f"Line {number} is a {type(line).__name__}, where a string belongs.")
-        whole_words = self.spec.kind == "tag" and self.tokenizer.kind == "sentencepiece"
-        words = line.split() if whole_words else self.tokenizer.tokenize(line)
-        check_length(len(words), f"Line {number}")
-        return words
+    def embedder(self, instances: Sequence[Instance]) -> Embedder:
+        if self.loaded:
+            return Embedder(self.spec, CachedVectors(self.loaded, instances, self.spec.layers))
+        if self.spec.spelling:
+            return Embedder(self.spec, Characters(SPELLING.max_characters))
+        return Embedder(self.spec, None)
 
     def mixes(self) -> list[Mix]:
-        mixes = TaskNetwork(stored(self.weights), self.spec).mixes
-        return [Mix(m.weights().tolist(), float(m.gamma[...])) for m in mixes]
+        mixes = scalar_mixes(stored(self.weights), self.spec)
+        return [Mix(mix.weights().tolist(), float(mix.gamma[...])) for mix in mixes]
 
     def save(self, folder: Path, results: dict[str, object]) -> None:
         """With a biLM, the folder is also its native export."""
@@ -196,27 +193,49 @@ class TaskModel:
 
 def load_task(path: PathLike) -> TaskModel:
     """Opens a folder that `finetune` wrote."""
+    require_paths(path=path)
     folder = local_copy(path)
     if not (folder / MANIFEST).is_file():
         raise BilmError(f"{path} is not a task model: it has no {MANIFEST}. See `bilm finetune`.")
     manifest = read_manifest(folder / MANIFEST, "task model", _Manifest)
-    spec, checksums = manifest["network"], manifest["sha256"]
+    spec = manifest["network"]
+    checksums = manifest["sha256"]
+    if spec.kind not in TASKS:
+        raise DamagedError(f"{folder / MANIFEST} names the unknown task {spec.kind!r}.")
     weights = load_arrays(verified(folder / WEIGHTS_FILE, checksums.get(WEIGHTS_FILE)))
-    blank = jax.eval_shape(lambda: named_arrays(TaskNetwork(fresh(jax.random.key(0)), spec)))
-    bilm = read_native(folder) if spec.mixes else None
-    if bilm and spec.rank:
-        blank |= lora.initial_adapters(bilm.config, spec.rank, 0)
-    mismatch = f"{folder / MANIFEST} does not match {WEIGHTS_FILE}"
-    check_shapes(weights, {name: x.shape for name, x in blank.items()}, mismatch)
-    check_finite(weights, folder / WEIGHTS_FILE)
     if manifest["tokenizer"]["kind"] == "sentencepiece":
         verified(folder / MODEL_FILE, checksums.get(MODEL_FILE))
     tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
-    return TaskModel(spec, weights, tokenizer, bilm)
+    model = TaskModel(spec, weights, tokenizer, read_native(folder) if spec.mixes else None)
+
+    blank = jax.eval_shape(lambda: named_arrays(model.task.network(fresh(jax.random.key(0)))))
+    if model.bilm and spec.rank:
+        blank |= lora.initial_adapters(model.bilm.config, spec.rank, 0)
+    mismatch = f"{folder / MANIFEST} does not match {WEIGHTS_FILE}"
+    check_shapes(weights, {name: x.shape for name, x in blank.items()}, mismatch)
+    check_finite(weights, folder / WEIGHTS_FILE)
+    return model
+
+
+def warn_of_labels_never_predicted(assessment: Assessment, where: str) -> None:
+    missed = [label for label, scores in assessment.by_type.items() if not scores["predicted"]]
+    if missed:
+        missed.sort(key=lambda label: -assessment.by_type[label]["count"])
+        more = f" and {len(missed) - 10} more" if len(missed) > 10 else ""
+        log.warning(f"Never predicted, though {where} has them: {', '.join(missed[:10])}{more}")
+
+
+def _refuse_other_than_inputs(lines: object) -> None:
+    """A string would be read as its characters, and a table as the names of its columns."""
+    is_table = isinstance(lines, Mapping) or hasattr(lines, "columns")
+    if is_table or isinstance(lines, str | bytes | os.PathLike) or not isinstance(lines, Iterable):
+        remedy = " Pass the column that holds them." if is_table else ""
+        raise BilmError(
+            "predict takes a list of sentences, each of which is a string or a list of tokens, "
+            f"and not a {type(lines).__name__}.{remedy}"
+        )
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _probabilities(
-    spec: TaskSpec, compute: Compute, weights: dict[str, Array], ids: Array, context: Array | None
-) -> Array:
-    return jax.nn.softmax(TaskNetwork(stored(weights), spec)(ids, context, compute))
+def _outputs(task: Task, compute: Compute, weights: PyTree, batch: Batch) -> PyTree:
+    return task.network(stored(weights))(batch, Forward(compute))

@@ -28,7 +28,9 @@ def read_records(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[l
     elif tables.is_json_lines(next(filter(str.strip, head), ""), name):
         texts = _json_field(lines, name, field)
     elif layout := _table_layout(head[:_SAMPLE_LINES], name, field):
-        texts = _column(lines, name, field, *layout)
+        header, delimiter = layout
+        quoted_tabs = tables.has_quoted_breaks(head[header:], "\t")
+        texts = _column(lines, name, field, header, delimiter, quoted_tabs)
     else:
         return blocks
     return iter(lambda: list(itertools.islice(texts, _RECORDS_AT_ONCE)), [])
@@ -66,7 +68,8 @@ def _table_layout(head: list[str], name: str, field: str) -> tuple[int, str] | N
             return header
     filled = list(filter(str.strip, head)) if suffix else []
     for delimiter in tables.DELIMITERS:
-        if sum(delimiter in line for line in filled) > 0.7 * len(filled):
+        divides_most = sum(delimiter in line for line in filled) > 0.7 * len(filled)
+        if divides_most or tables.has_quoted_breaks(filled, delimiter):
             if re.fullmatch(r"[1-9]\d{0,3}", field):
                 return 0, delimiter
             raise BilmError(
@@ -78,12 +81,12 @@ def _table_layout(head: list[str], name: str, field: str) -> tuple[int, str] | N
 
 
 def _column(
-    lines: Iterator[str], name: str, field: str, header: int, delimiter: str
+    lines: Iterator[str], name: str, field: str, header: int, delimiter: str, quoted_tabs: bool
 ) -> Iterator[str]:
     above = list(itertools.islice(lines, header))
     names = tables.loose_cells(above[-1].lower(), delimiter) if header else []
     column = names.index(field.lower()) if header else int(field) - 1
-    rows = tables.split_rows(itertools.chain([""] * header, lines), delimiter, name)
+    rows = tables.split_rows(itertools.chain([""] * header, lines), delimiter, name, quoted_tabs)
     width = len(names)
     for number, cells in itertools.islice(rows, header, None):
         width = width or len(cells)

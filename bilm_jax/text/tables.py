@@ -39,6 +39,23 @@ def split_rows(
         ) from None
 
 
+def has_quoted_breaks(lines: Sequence[str], delimiter: str) -> bool:
+    """Whether the lines are an even table only once quotes may hold line breaks and delimiters, as
+    spreadsheets write them. The last row may be cut short."""
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True)
+    rows = []
+    try:
+        for cells in reader:
+            rows.append(cells)
+    except csv.Error:
+        if reader.line_num < len(lines):
+            return False
+    widths = {len(cells) for cells in rows if any(cells)}
+    has_breaks = any("\n" in cell or "\t" in cell for cells in rows for cell in cells)
+    plain_widths = {line.count(delimiter) + 1 for line in lines if line.strip()}
+    return has_breaks and len(widths) == 1 and min(widths) > 1 and len(plain_widths) > 1
+
+
 def loose_cells(line: str, delimiter: str) -> list[str]:
     """The first cells of one line, whatever is wrong with it."""
     cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])

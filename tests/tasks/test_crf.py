@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bilm_jax.tasks import crf
-from bilm_jax.tasks.scores import continues
+from bilm_jax.tasks.layers import crf
+from bilm_jax.tasks.schemes import continues, spans
 
 
 def test_the_likelihood_and_the_best_tags_equal_those_of_listing_every_path():
@@ -40,3 +40,25 @@ def test_whatever_the_scores_every_span_is_whole(places):
 def test_a_scheme_whose_spans_start_with_i_is_taken_from_the_examples():
     transitions = crf.initial_transitions(["O", "I-x"], [["O", "I-x"]])
     assert crf.best_tags(np.array([[0, 1.0], [1, 0], [0, 1]]), transitions) == [1, 0, 1]
+
+
+@pytest.mark.parametrize("chosen", [(1, 2, 0, 1), (2, 2, 1, 1), (0, 2, 2, 2)])
+def test_a_spans_probability_is_that_of_all_paths_which_have_it(chosen):
+    labels = ["O", "B-x", "I-x"]
+    random = np.random.default_rng(0)
+    scores = random.normal(size=(4, 3))
+    transitions = random.normal(size=(4, 4))
+
+    def weight(path):
+        steps = sum(transitions[pair] for pair in itertools.pairwise([3, *path, 3]))
+        return np.exp(steps + scores[range(4), path].sum())
+
+    def has(path, span):
+        same_tags = path[span.start : span.end] == chosen[span.start : span.end]
+        return same_tags and span in spans([labels[i] for i in path])
+
+    paths = list(itertools.product(range(3), repeat=4))
+    marked = spans([labels[i] for i in chosen])
+    expected = [sum(weight(x) for x in paths if has(x, span)) for span in marked]
+    found = crf.span_probabilities(scores, transitions, labels, chosen, marked)
+    assert found == pytest.approx(np.array(expected) / sum(map(weight, paths)))

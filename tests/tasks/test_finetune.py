@@ -1,5 +1,10 @@
+import io
 import json
+import os
+import resource
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +12,8 @@ import pytest
 import bilm_jax
 from bilm_jax.runs.opening import open_model
 from bilm_jax.tasks import resuming, ulmfit
-from bilm_jax.tasks.batches import buckets
-from bilm_jax.tasks.scores import assess, marks_spans, spans
+from bilm_jax.tasks.batches import Instance, Sentence, buckets
+from bilm_jax.tasks.layers.forward import Forward
 from tests import reference, tiny
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
@@ -39,16 +44,6 @@ def files(tmp_path):
     return write
 
 
-def test_spans_and_their_f1_by_hand():
-    truth = ["B-a", "I-a", "O", "B-b", "B-b", "I-a"]
-    assert spans(truth) == {(0, 2, "a"), (3, 4, "b"), (4, 5, "b"), (5, 6, "a")}
-    result, by_type = assess([truth], [["I-a", "I-a", "O", "B-b", "I-b", "O"]], by_span=True)
-    assert result == {"accuracy": 0.5, "precision": 0.5, "recall": 0.25, "span_f1": 1 / 3}
-    assert by_type["a"] == {"precision": 1, "recall": 0.5, "f1": 2 / 3, "count": 2}
-    assert assess([["x"], ["y"]], [["x"], ["x"]], False).by_type["x"]["precision"] == 0.5
-    assert marks_spans(truth) and not marks_spans(["O", "INTJ"]) and not marks_spans(["O"])
-
-
 def test_ulmfits_schedule_and_rates():
     factors = [ulmfit.slanted_triangle(step, 100) for step in (0, 5, 10, 55, 100)]
     assert factors == pytest.approx([1 / 32, 33 / 64, 1, 33 / 64, 1 / 32])
@@ -57,14 +52,26 @@ def test_ulmfits_schedule_and_rates():
     assert [float(group["w"]) for group in moved] == pytest.approx([1, 1 / 2.6, 1 / 6.76], rel=1e-4)
 
 
-def test_every_sentence_is_in_one_batch_that_fits_it():
-    lengths = np.random.default_rng(0).integers(1, 300, 500).tolist()
-    batches = buckets(lengths, 8, range(500))
-    assert sorted(i for batch in batches for i in batch.members) == list(range(500))
-    assert all(
-        lengths[i] <= b.length and len(b.members) <= b.rows for b in batches for i in b.members
-    )
-    assert len({batch[1:] for batch in batches}) < 12
+def test_every_instance_is_in_one_of_a_few_shapes_that_fits_it():
+    lengths = np.random.default_rng(0).integers(1, [300, 40], (3000, 2))
+    instances = [Instance(tuple(Sentence.of_tokens(["a"] * n) for n in own)) for own in lengths]
+    batches = buckets(instances, 8, range(3000))
+    assert sorted(i for batch in batches for i in batch.members) == list(range(3000))
+    for batch in batches:
+        assert (lengths[batch.members] <= batch.lengths).all()
+        assert len(batch.members) <= batch.rows
+    assert len({batch.lengths for batch in batches}) < 10
+    assert sum(len(x.members) * sum(x.lengths) for x in batches) < 1.5 * lengths.sum()
+
+
+def test_dropout_keeps_its_share_independently_for_each_site_and_seed():
+    first = Forward(None, np.uint32(1))
+    masks = [first.kept(0.25, (200, 500)), first.kept(0.25, (200, 500))]
+    masks.append(Forward(None, np.uint32(2**31)).kept(0.25, (200, 500)))
+    masks = np.array(masks).reshape(3, -1)
+    assert masks.mean(axis=1) == pytest.approx([0.75] * 3, abs=0.005)
+    with_neighbours = [*masks, np.roll(masks[0], 1), np.roll(masks[0], 500)]
+    np.testing.assert_allclose(np.corrcoef(with_neighbours), np.eye(5), atol=0.012)
 
 
 def test_a_frozen_classifier_predicts_what_it_scored(bilm, reference_export, files, tmp_path):
@@ -181,3 +188,99 @@ def test_the_control_needs_no_model_and_mistakes_lose_nothing(bilm, files, tmp_p
     assert result["mixes"] == [] and result["test"]["accuracy"] > 0.9
     assert sorted(p.name for p in (tmp_path / "out").iterdir()) == ["task.json", "task.safetensors"]
     bilm("finetune", *arguments, "--mode", "none").refuses("already exists")
+
+
+def test_one_file_is_enough_and_without_a_part_held_out_the_way_to_a_score_is_shown(
+    bilm, files, tmp_path
+):
+    files("classify")
+    command = "finetune", "--task=classify", "--mode=none", "--batch=8", "--epochs=1", "--json"
+    command += "--train", tmp_path / "train"
+    unscored = bilm(*command, "--out", tmp_path / "a")
+    assert unscored.json["valid"] is None and "--valid 0.1" in unscored.err
+    scored = bilm(*command, "--valid", 0.25, "--out", tmp_path / "b")
+    assert scored.json["examples"] == 72 and "--valid 0.1" not in scored.err
+    assert scored.json["valid"].keys() == {"accuracy", "macro_f1"}
+    bilm(*command, "--valid", 20, "--out", tmp_path / "c").refuses("between 0 and 1")
+
+
+def test_a_class_that_is_never_predicted_is_named_and_lowers_macro_f1(bilm, files, tmp_path):
+    arguments = files("classify")
+    with open(tmp_path / "test", "a") as test:
+        test.write("rare\ta good plot\n")
+    done = bilm("finetune", *arguments, "--mode=none", "--json")
+    assert "Never seen in training, and so always missed: rare" in done.err
+    assert "Never predicted, though --test has them: rare" in done.err
+    assert done.json["test"]["accuracy"] > 0.9 and done.json["test"]["macro_f1"] < 2 / 3
+    assert "Never predicted" in bilm("assess", tmp_path / "out", tmp_path / "test").err
+
+
+def test_a_loss_that_blows_up_but_stays_finite_is_an_error(bilm, files, tmp_path):
+    done = bilm("finetune", *files("classify"), "--mode=none", "--learning-rate=30")
+    done.refuses("The loss blew up", "--learning-rate")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_penalty_draws_the_mix_to_the_average(bilm, reference_export, files, tmp_path):
+    command = "finetune", reference_export, *files("classify"), "--mix-output", "--json"
+    free = bilm(*command, "--out", tmp_path / "free").json["mixes"]
+    drawn = bilm(*command, "--mix-l2", 10).json["mixes"]
+    for one, other in zip(free, drawn, strict=True):
+        assert np.ptp(other["weights"]) < np.ptp(one["weights"]) / 5
+
+
+def test_the_top_layer_alone_is_what_the_network_gets(bilm, reference_export, files, tmp_path):
+    command = "finetune", reference_export, *files("classify"), "--top-layer", "--epochs", 1
+    bilm(*command, "--mix-l2", 1).refuses("--top-layer", "--mix-l2")
+    assert bilm(*command, "--json").json["mixes"][0]["weights"] == [1]
+    model = bilm_jax.load_task(tmp_path / "out")
+    sentence = Sentence.of_tokens(["a", "good", "film"])
+    text = model.embedder([Instance((sentence,))]).text([sentence], 1, 3)
+    (layers,) = bilm_jax.load(reference_export).embed([sentence.tokens], dtype="float16")
+    np.testing.assert_array_equal(text.context[0], layers[-1:])
+
+    again = bilm("finetune", tmp_path / "out", *command[2:], "--out", tmp_path / "again")
+    assert again.code == 0 and "is a task model, and only its biLM is used" in again.err
+
+
+@pytest.mark.parametrize("mode, variable", [("none", "BILM_CACHE"), ("frozen", "TMPDIR")])
+def test_a_full_disk_is_named(bilm, reference_export, files, tmp_path, mode, variable):
+    command = "finetune", reference_export, *files("classify"), "--mix-output", "--mode", mode
+    folder = os.environ["BILM_CACHE"] if mode == "none" else tempfile.gettempdir()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000 if mode == "none" else 9_000, before[1]))
+    try:
+        done = bilm(*command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    done.refuses("The disk is full", variable, f"'{folder}")
+    assert not (tmp_path / "out").exists()
+    assert not list(Path(os.environ["BILM_CACHE"]).glob("finetune/*.draft"))
+
+
+class Frame:
+    """What matters of a DataFrame: it has columns, yields their names, and has no truth value."""
+
+    columns = "text", "label"
+
+    def __iter__(self):
+        return iter(self.columns)
+
+    def __bool__(self):
+        raise ValueError("The truth value of a DataFrame is ambiguous.")
+
+
+@pytest.mark.parametrize("value", [Frame(), [("a", "b")], io.StringIO(), {"text": ["a"]}])
+def test_what_is_no_file_is_refused_by_name(value, tmp_path):
+    kind = type(value).__name__
+    given = {"model": None, "train": "x", "out": tmp_path / "out", "task": "tag", "mode": "none"}
+    for name in ("model", "train", "valid", "test", "out"):
+        with pytest.raises(bilm_jax.BilmError, match=f"{name} must be a path, and not a {kind}"):
+            bilm_jax.finetune(**given | {name: value})
+    model = bilm_jax.load_task(tiny.FIXTURES / "format-1/task")
+    for call in (model.evaluate, bilm_jax.load_task, bilm_jax.load, bilm_jax.Elmo):
+        with pytest.raises(bilm_jax.BilmError, match=f"must be a path, and not a {kind}"):
+            call(value)
+    if isinstance(value, Frame | dict):
+        with pytest.raises(bilm_jax.BilmError, match=f"not a {kind}. Pass the column"):
+            model.predict(value)

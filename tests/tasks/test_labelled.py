@@ -9,9 +9,12 @@ import pytest
 
 from bilm_jax.analysis.senses import read_senses
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.columns import Columns
-from bilm_jax.tasks.labelled import MAX_TASK_TOKENS, read_labelled
-from bilm_jax.tasks.scores import assess, marks_spans, spans
+from bilm_jax.tasks.raw_text import MAX_TASK_TOKENS
+from bilm_jax.tasks.readers.columns import Columns
+from bilm_jax.tasks.readers.tables import read_labelled
+from bilm_jax.tasks.schemes import marks_spans, spans
+from bilm_jax.tasks.scorers.counts import total
+from bilm_jax.tasks.scorers.labels import count_labels, score_labels
 from bilm_jax.text.token_files import read_conll
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import tiny
@@ -131,10 +134,11 @@ def test_numbers_and_comments_are_not_taken_for_words():
 def test_bioes_and_its_kin_are_scored_by_span():
     truth = [example.labels for example in tagged(FILES / "bioes.conll")]
     assert marks_spans(tag for tags in truth for tag in tags)
-    assert list(map(spans, truth)) == [{(1, 3, "DRUG")}, {(1, 2, "DRUG")}, set()]
+    assert list(map(spans, truth)) == [[(1, 3, "DRUG")], [(1, 2, "DRUG")], []]
     cut_short = [["O", "S-DRUG", "O", "O"], *truth[1:]]
-    assert assess(truth, cut_short, by_span=True).overall["span_f1"] == 0.5
-    assert spans(["U-a", "B-a", "L-a", "I-a"]) == {(0, 1, "a"), (1, 3, "a"), (3, 4, "a")}
+    counts = total(count_labels(*pair, "prefix") for pair in zip(truth, cut_short, strict=True))
+    assert score_labels(counts, by_span=True).overall["span_f1"] == 0.5
+    assert spans(["U-a", "B-a", "L-a", "I-a"]) == [(0, 1, "a"), (1, 3, "a"), (3, 4, "a")]
     assert not marks_spans(["NOUN", "S"]) and not marks_spans(["S", "M", "L"])
 
 
@@ -144,7 +148,7 @@ def test_the_training_file_settles_the_columns_of_the_others(tmp_path):
         (tmp_path / name).write_text(text, "utf-8")
     _, test = read_labelled([tmp_path / "train", tmp_path / "test"], Columns(False), Tokenizer())
     assert test == [(["好"], ["pos"])]
-    with pytest.raises(BilmError, match="none of the training file's labels"):
+    with pytest.raises(BilmError, match="none of the model's labels"):
         read_labelled([tmp_path / "train", tmp_path / "other"], Columns(False), Tokenizer())
 
 
@@ -210,7 +214,7 @@ def test_senses_with_or_without_a_header(saved):
         (classified, "a" + " x" * (MAX_TASK_TOKENS + 1), "line 1: .* limit of 5,000"),
         (classified, "label,text\n", "no examples"),
         (classified, '[{"text": "a", "label": "b"}]', "JSON document"),
-        (classified, '{"text": "a", "label": ["b", "c"]}', "line 1: 'label' is empty"),
+        (classified, '{"text": "a", "label": ["b", "c"]}', "line 1: .* several labels"),
         (classified, "".join(f"{i}\tsome text {i}\n" for i in range(9)), "occur only once"),
         (classified, "1,a b,x\n2,c d,y\n3,e f,x\n", "not clear which column"),
         (tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected a text"),

@@ -1,0 +1,193 @@
+"""`qa`: the span of a passage that answers a question."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, PyTree
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import softmax
+
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import Arrays
+from bilm_jax.io.paths import PathLike
+from bilm_jax.model.encoder import Affine
+from bilm_jax.model.weights import WeightSource
+from bilm_jax.tasks.batches import Instance, Sentence
+from bilm_jax.tasks.layers.attention import MATCH_FLAGS, Comparison, with_matches
+from bilm_jax.tasks.layers.bilstm import pooled
+from bilm_jax.tasks.layers.forward import IMPOSSIBLE, Forward
+from bilm_jax.tasks.layers.text_encoder import TextEncoder
+from bilm_jax.tasks.predictions import Answered, Span
+from bilm_jax.tasks.raw_text import SplitText, as_two_texts, check_tokens, split_text
+from bilm_jax.tasks.readers.squad import Question, squad_questions
+from bilm_jax.tasks.readers.two_texts import read_text_lines, unlabelled_pairs
+from bilm_jax.tasks.scorers.counts import Assessment, Counts
+from bilm_jax.tasks.scorers.squad import count_answer, score_answers
+from bilm_jax.tasks.spec import TaskSpec
+from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
+from bilm_jax.text.reader import ReadOptions, read_whole
+from bilm_jax.text.tokenizers import Tokenizer
+
+_LONGEST_ANSWER = 30  # words
+_COLUMN_NAMES = [("question", "context"), ("question", "passage")]
+
+log = logging.getLogger(__name__)
+
+
+class Asked(NamedTuple):
+    question: list[str]
+    passage: SplitText
+    answers: list[tuple[int, str]]
+    """Each one's offset in the passage, and its text."""
+
+
+class Reader(nnx.Module):
+    def __init__(self, source: WeightSource, spec: TaskSpec) -> None:
+        self.encoder = TextEncoder(source, spec, MATCH_FLAGS)
+        self.comparison = Comparison(source, self.encoder.dim, spec.cells)
+        dim = self.comparison.dim
+        self.condition = Affine(source, "task.condition", 2 * self.encoder.dim, dim)
+        self.pointers = Affine(source, "task.pointers", 2 * self.encoder.dim, 2 * dim)
+        self.output = Affine(source, "task.output", dim, 2)
+
+    def __call__(self, batch: Batch, forward: Forward) -> Float[Array, "rows time 2"]:
+        """Scores each token of the passage as the answer's first, and as its last."""
+        passage, question = batch.texts
+        asked = self.encoder(question, forward)
+        summary = forward.dropout(pooled(asked, question.mask))
+        condition = forward.affine(self.condition, summary)
+        x = self.encoder(passage, forward)
+        x = self.comparison(x, passage.mask, asked, question.mask, forward, condition)
+        x = forward.dropout(x)
+        pointers = forward.affine(self.pointers, summary).reshape(len(summary), 2, -1)
+        scores = jnp.einsum("trd,red->tre", x, pointers) + forward.affine(self.output, x)
+        return jnp.where(passage.mask[..., None], scores, IMPOSSIBLE).swapaxes(0, 1)
+
+
+class QuestionAnswering(Task[Asked, Asked, Answered]):
+    epochs = 3
+    cells = 64
+    splitter = "words"
+
+    @classmethod
+    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Asked]]:
+        splitter = cls.word_splitter(reading.tokenizer, reading.splitter)
+        return [_read_squad(path, reading.encoding, splitter) for path in paths]
+
+    def network(self, source: WeightSource) -> Reader:
+        return Reader(source, self.spec)
+
+    def instances(self, example: Asked) -> list[Instance]:
+        passage = Sentence.of_words(example.passage.words, self.tokenizer)
+        question = Sentence.of_words(example.question, self.tokenizer)
+        return [Instance(with_matches(passage, question))]
+
+    def targets(self, example: Asked, instances: list[Instance]) -> list[np.ndarray]:
+        """How many of the answers start at each token, and how many end there."""
+        passage = instances[0].texts[0]
+        votes = np.zeros((len(passage.tokens), 2), np.int32)
+        for start, text in example.answers:
+            words = example.passage.words_within(start, start + len(text))
+            votes[passage.starts[words[0]], 0] += 1
+            votes[passage.starts[words[-1]], 1] += 1
+        return [votes]
+
+    def loss(self, outputs: Array, targets: Array, weights: PyTree) -> Float[Array, ""]:
+        votes = jnp.maximum(targets, 0)
+        shares = votes / jnp.maximum(votes.sum(axis=1, keepdims=True), 1)
+        return -(shares * jax.nn.log_softmax(outputs, axis=1)).sum() / shares.sum()
+
+    def decode(self, example: Asked, outputs: Outputs, weights: Arrays) -> Asked:
+        answer = self._answer(example.passage, outputs)
+        return example._replace(answers=[(answer.start, answer.text)])
+
+    def _answer(self, passage: SplitText, outputs: Outputs) -> Span:
+        starts = Sentence.of_words(passage.words, self.tokenizer).starts
+        firsts, lasts = softmax(outputs[0][starts], axis=0).T
+        ends = sliding_window_view(np.pad(lasts, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
+        chances = firsts[:, None] * ends
+        first, width = divmod(int(chances.argmax()), _LONGEST_ANSWER)
+        return passage.span(first, first + width + 1, float(chances.max()))
+
+    @property
+    def metric(self) -> str:
+        return "f1"
+
+    def count(self, truth: Asked, predicted: Asked) -> Counts:
+        ((_, answer),) = predicted.answers
+        return count_answer([text for _, text in truth.answers], answer)
+
+    def score(self, counts: Counts) -> Assessment:
+        return score_answers(counts)
+
+    @classmethod
+    def read_inputs(cls, text: str, options: ReadOptions) -> Iterator[tuple[str, str]]:
+        lines, name = read_text_lines(text, options.encoding)
+        start = "".join(lines[:10]).lstrip()
+        if start.startswith("{") and re.search(r'"data"\s*:\s*\[', start):
+            return ((asked.text, asked.passage) for asked in squad_questions(lines, name))
+        return unlabelled_pairs(lines, name, _COLUMN_NAMES, options)
+
+    def parse(self, item: object, splitter: Tokenizer, where: str) -> Asked:
+        question, passage = as_two_texts(item, where, "question, passage")
+        asked = Asked(splitter.tokenize(question), split_text(passage, splitter), [])
+        check_tokens(max(asked.question, asked.passage.words, key=len), where)
+        return asked
+
+    def predict(self, inputs: list[Asked], run: Run[Asked], weights: Arrays) -> list[Answered]:
+        outputs = iter(run([asked for asked in inputs if _has_words(asked)]))
+        return [
+            Answered(self._answer(asked.passage, next(outputs)) if _has_words(asked) else None)
+            for asked in inputs
+        ]
+
+    def as_text(self, prediction: Answered) -> str:
+        return " ".join(prediction.answer.text.split()) if prediction.answer else ""
+
+
+def _has_words(asked: Asked) -> bool:
+    return bool(asked.question and asked.passage.words)
+
+
+def _read_squad(path: PathLike, encoding: str, splitter: Tokenizer) -> list[Asked]:
+    split = cache(partial(split_text, splitter=splitter))
+    examples = []
+    for question in squad_questions(read_whole(path, encoding), str(path)):
+        where = f"{path}, question {question.id}"
+        _check_answers(question, where)
+        asked = Asked(splitter.tokenize(question.text), split(question.passage), question.answers)
+        if not asked.question:
+            raise BilmError(f"{where} is blank.")
+        check_tokens(max(asked.question, asked.passage.words, key=len), where)
+        examples.append(asked)
+    if not examples:
+        raise BilmError(f"{path} has no examples.")
+    first = examples[0]
+    log.info(f"{path}: {len(examples):,} questions")
+    log.info(f"  The first is {' '.join(first.question)[:100]!r}: {first.answers[0][1][:100]!r}")
+    return examples
+
+
+def _check_answers(question: Question, where: str) -> None:
+    if not question.answers:
+        raise BilmError(
+            f"{where} has no answer. `qa` always answers, as in SQuAD v1.1, so leave out the "
+            "unanswerable questions of SQuAD 2.0."
+        )
+    for start, text in question.answers:
+        found = question.passage[start : start + len(text)]
+        if start < 0 or found != text or not text.strip():
+            raise BilmError(
+                f"{where}: the answer is {text[:60]!r}, but at answer_start {start} the context "
+                f"has {found[:60]!r}. Offsets count characters, from 0."
+            )
+
+
+TASK = QuestionAnswering

@@ -1,0 +1,1 @@
+"""The layers that task networks are built from."""

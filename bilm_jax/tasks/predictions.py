@@ -1,0 +1,73 @@
+"""What `TaskModel.predict` yields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of the text. A list of tokens counts as its tokens with a space between each."""
+
+    text: str
+    start: int
+    """The offset of its first character."""
+    end: int
+    """The offset after its last character."""
+    confidence: float
+    """The model's probability for exactly this span. It is not calibrated."""
+    label: str | None = None
+    """A tag's type or a semantic role. An answer or a mention has none."""
+
+
+class Classified(NamedTuple):
+    """The prediction of `classify` or `pairs`. A blank text has no label."""
+
+    label: str | None
+    probabilities: dict[str, float]
+
+
+class _TokensAndTags(NamedTuple):
+    tokens: list[str]
+    tags: list[str]
+
+
+class Tagged(_TokensAndTags):
+    """The prediction of `tag`. As a tuple, it is `(tokens, tags)`."""
+
+    tokens: list[str]
+    tags: list[str]
+    spans: Sequence[Span] = ()
+    """What the tags mark. If they mark no spans, each word is one."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The prediction of `qa`."""
+
+    answer: Span | None
+    """Within the passage. A blank question or passage has none."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A predicate with its semantic roles."""
+
+    predicate: Span
+    arguments: list[Span]
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The prediction of `srl`."""
+
+    frames: list[Frame]
+    """One for each predicate that the model finds."""
+
+
+@dataclass(frozen=True)
+class Coreference:
+    """The prediction of `coref`."""
+
+    entities: list[list[Span]]
+    """Each entity's mentions, in the order of the text."""

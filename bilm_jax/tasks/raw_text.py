@@ -1,0 +1,78 @@
+"""Texts as callers pass them, and their words with character offsets."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bilm_jax.errors import BilmError
+from bilm_jax.tasks.predictions import Span
+from bilm_jax.text.tokenizers import Tokenizer, Tokens
+
+MAX_TASK_TOKENS = 5_000  # in one text of an example
+
+
+class SplitText(NamedTuple):
+    text: str
+    words: list[str]
+    offsets: list[tuple[int, int]]
+    """Of each word's first character, and after its last."""
+
+    def span(self, first: int, end: int, confidence: float, label: str | None = None) -> Span:
+        """`first` and `end` count words."""
+        start = self.offsets[first][0]
+        stop = self.offsets[end - 1][1]
+        return Span(self.text[start:stop], start, stop, confidence, label)
+
+    def words_within(self, start: int, stop: int) -> list[int]:
+        """The words that have a character between those offsets."""
+        return [i for i, (first, end) in enumerate(self.offsets) if first < stop and start < end]
+
+
+def split_text(text: str, splitter: Tokenizer) -> SplitText:
+    """`splitter` gives words, and not pieces. Offsets count the text before it is normalised."""
+    words = replace(splitter, nfc=False).tokenize(text)
+    offsets = []
+    end = 0
+    for word in words:
+        start = text.index(word, end)
+        end = start + len(word)
+        offsets.append((start, end))
+    if splitter.nfc:
+        words = [unicodedata.normalize("NFC", word) for word in words]
+    return SplitText(text, words, offsets)
+
+
+def is_list(item: object) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.ndim > 0
+    return isinstance(item, Sequence) and not isinstance(item, str | bytes)
+
+
+def as_text(item: object, where: str) -> str:
+    """A list of tokens becomes `Tokens`, which no splitter changes."""
+    if isinstance(item, str):
+        return item
+    if not is_list(item):
+        raise BilmError(
+            f"{where} is a {type(item).__name__}, where a string or a list of tokens belongs."
+        )
+    tokens = list(item)  # type: ignore[call-overload]
+    for token in tokens:
+        if not isinstance(token, str) or not token:
+            raise BilmError(f"{where} has {token!r:.60} where a token belongs.")
+    return Tokens.of(list(map(str, tokens)))
+
+
+def as_two_texts(item: object, where: str, names: str) -> tuple[str, str]:
+    parts = list(item) if is_list(item) else []  # type: ignore[call-overload]
+    if len(parts) != 2:
+        raise BilmError(f"{where} must be two texts, as ({names}), but is {item!r:.60}.")
+    return as_text(parts[0], where), as_text(parts[1], where)
+
+
+def check_tokens(tokens: Sequence[str], where: str, limit: int = MAX_TASK_TOKENS) -> None:
+    if len(tokens) > limit:
+        raise BilmError(f"{where}: the example is over the limit of {limit:,} tokens.")

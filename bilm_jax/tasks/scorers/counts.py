@@ -1,0 +1,35 @@
+"""What all scorers share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+Scores = dict[str, float]
+Counts = Mapping[tuple[str, str], float]
+"""By what is counted and its type. A key that is missing counts 0."""
+
+
+class Assessment(NamedTuple):
+    """A task model's scores on labelled examples, from 0 to 1."""
+
+    overall: Scores
+    """[Each task has its own](tasks.md#scores)."""
+    by_type: dict[str, Scores]
+    """`precision`, `recall`, `f1`, the true `count` and the number `predicted`, for each label,
+    type of span or role."""
+
+
+def total(counts: Iterable[Counts]) -> Counts:
+    sums = defaultdict[tuple[str, str], float](int)
+    for own in counts:
+        for key, count in own.items():
+            sums[key] += count
+    return sums
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def f1(precision: float, recall: float) -> float:
+    return ratio(2 * precision * recall, precision + recall)

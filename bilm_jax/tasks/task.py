@@ -1,0 +1,172 @@
+"""What a kind of task must say. Training, saving and the commands know nothing else of it."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.stored_model import Arrays
+from bilm_jax.io.paths import PathLike
+from bilm_jax.model.weights import WeightSource
+from bilm_jax.runs.opening import WordTokenizer
+from bilm_jax.tasks import batches
+from bilm_jax.tasks.batches import Bucket, Instance
+from bilm_jax.tasks.embedder import Embedder
+from bilm_jax.tasks.layers.forward import Forward
+from bilm_jax.tasks.layers.text_encoder import Text
+from bilm_jax.tasks.scorers.counts import Assessment, Counts
+from bilm_jax.tasks.spec import TaskSpec
+from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.sources import find_sources, read_all
+from bilm_jax.text.tokenizers import Tokenizer
+
+Example = TypeVar("Example")
+"""A text with its labels, as read from a file. It is made of what JSON can hold."""
+Input = TypeVar("Input")
+"""What `predict` was given, checked and split into words."""
+Prediction = TypeVar("Prediction")
+
+Outputs = list[Any]
+"""The network's output for each instance of one example."""
+Run = Callable[[Sequence[Example]], list[Outputs]]
+
+
+class Reading(NamedTuple):
+    """How labelled files are to be read."""
+
+    tokenizer: Tokenizer
+    splitter: WordTokenizer | None
+    encoding: str
+    text_column: str | int | None
+    label_column: str | int | None
+    tag_names: tuple[str, ...] = ()
+    known_labels: tuple[str, ...] = ()
+    """Those of a trained model. If there are none, the first file is for training."""
+
+
+class Batch(NamedTuple):
+    texts: tuple[Text, ...]
+    features: PyTree = None
+
+
+class Network(Protocol):
+    def __call__(self, batch: Batch, forward: Forward) -> PyTree:
+        """The first axis of each output runs over the batch's instances."""
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[Example, Input, Prediction]):
+    spec: TaskSpec
+    tokenizer: Tokenizer
+
+    epochs: ClassVar[int] = 6
+    cells: ClassVar[int] = 128
+    """Of each direction of each BiLSTM."""
+    splitter: ClassVar[WordTokenizer | None] = None
+    """What splits raw text unless the user chooses. With none, the biLM's tokenizer does."""
+    by_word: ClassVar[bool] = True
+    """Whether labels belong to words, which then stay whole where the biLM reads pieces."""
+    reading_flags: ClassVar[tuple[str, ...]] = ()
+    """Which of `text_column`, `label_column` and `tag_names` apply."""
+    inputs_at_once: ClassVar[int] = 4096
+    """How many `predict` reads before it yields any."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Example]]:
+        """Returns each file's examples. No file is without any, and no text is empty."""
+
+    @classmethod
+    def specify(cls, spec: TaskSpec, train: Sequence[Example]) -> TaskSpec:
+        """Adds what depends on the training examples, such as the labels."""
+        return spec
+
+    @abstractmethod
+    def network(self, source: WeightSource) -> Network: ...
+
+    def initial_weights(self, train: Sequence[Example]) -> Arrays:
+        """Those that depend on the training examples."""
+        return {}
+
+    def group(self, example: Example) -> Hashable:
+        """Examples of one group are never divided between training and validation."""
+        return tuple(self.instances(example)[0].texts[0].tokens)
+
+    def training_parts(self, example: Example, batch: int) -> list[Example]:
+        """Cuts an example that is too long for one step."""
+        return [example]
+
+    @abstractmethod
+    def instances(self, example: Example) -> list[Instance]:
+        """The network's inputs, which never depend on what is to be predicted."""
+
+    @abstractmethod
+    def targets(self, example: Example, instances: list[Instance]) -> list[np.ndarray]:
+        """Integers for each instance. In a batch, `NO_LABEL` pads their first axis."""
+
+    def buckets(
+        self, instances: Sequence[Instance], rows: int, order: Iterable[int]
+    ) -> list[Bucket]:
+        return batches.buckets(instances, rows, order)
+
+    def batch(self, instances: Sequence[Instance], bucket: Bucket, embedder: Embedder) -> Batch:
+        texts = []
+        for i, length in enumerate(bucket.lengths):
+            sentences = [instances[member].texts[i] for member in bucket.members]
+            texts.append(embedder.text(sentences, bucket.rows, length))
+        return Batch(tuple(texts))
+
+    @abstractmethod
+    def loss(self, outputs: PyTree, targets: Array, weights: PyTree) -> Float[Array, ""]: ...
+
+    @abstractmethod
+    def decode(self, example: Example, outputs: Outputs, weights: Arrays) -> Example:
+        """Returns the example with the model's labels in place of its own."""
+
+    @property
+    @abstractmethod
+    def metric(self) -> str:
+        """The score that chooses the best epoch."""
+
+    @abstractmethod
+    def count(self, truth: Example, predicted: Example) -> Counts: ...
+
+    @abstractmethod
+    def score(self, counts: Counts) -> Assessment:
+        """Takes the sum of the examples' counts."""
+
+    @classmethod
+    def read_inputs(cls, text: str, options: ReadOptions) -> Iterator[Any]:
+        """What `bilm predict` passes to `predict`, from its TEXT."""
+        return itertools.chain.from_iterable(read_all(find_sources([text], options)))
+
+    @abstractmethod
+    def parse(self, item: object, splitter: Tokenizer, where: str) -> Input: ...
+
+    @abstractmethod
+    def predict(self, inputs: list[Input], run: Run[Example], weights: Arrays) -> list[Prediction]:
+        """An input may be blank."""
+
+    @abstractmethod
+    def as_text(self, prediction: Prediction) -> str: ...
+
+    def as_json(self, prediction: Prediction) -> dict[str, Any]:
+        return asdict(prediction)  # type: ignore[call-overload]
+
+    @classmethod
+    def word_splitter(cls, tokenizer: Tokenizer, name: WordTokenizer | None) -> Tokenizer:
+        """What splits raw text into the words of an example."""
+        if tokenizer.kind != "sentencepiece":
+            return replace(tokenizer, kind=name or tokenizer.kind)
+        return Tokenizer(name or "whitespace") if cls.by_word else tokenizer
+
+    @classmethod
+    def refuse_other_flags(cls, name: str, **flags: object) -> None:
+        for flag, value in flags.items():
+            if value is not None and flag not in cls.reading_flags:
+                raise BilmError(f"--{flag.replace('_', '-')} does not apply to --task {name}.")
