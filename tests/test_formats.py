@@ -6,9 +6,10 @@ Never regenerate `fixtures/format-N`. A new format version gets a folder of its 
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import logit, softmax
 
 import bilm_jax
 from bilm_jax.corpus.store import open_corpus
@@ -97,3 +98,18 @@ def test_a_tagger_of_format_2_gives_the_same_scores(name):
     scores = softmax(logits[: len(line.split())], axis=1)
     np.testing.assert_allclose(scores, expected["probabilities"], atol=1e-3)
     assert model.spec.crf and next(model.predict([line])).tags == expected["tags"]
+
+
+@pytest.mark.parametrize("task", ["pairs", "qa", "srl", "coref"])
+def test_a_task_model_of_format_3_predicts_the_same(task, bilm, tmp_path):
+    """The confidences are near 1, so their log odds are compared."""
+    folder = tiny.FIXTURES / "format-3"
+    expected = json.loads((folder / "tasks.json").read_text())[task]
+    (tmp_path / "text").write_text(expected["line"])
+    prediction = bilm("predict", folder / f"task-{task}", tmp_path / "text", "--json").json
+    assert jax.tree.structure(prediction) == jax.tree.structure(expected["prediction"])
+    actual, stored = (
+        [logit(x) if isinstance(x, float) else x for x in jax.tree.leaves(tree)]
+        for tree in (prediction, expected["prediction"])
+    )
+    assert actual == pytest.approx(stored, abs=0.05)

@@ -143,10 +143,16 @@ def test_a_long_document_is_trained_on_in_parts_that_keep_their_mentions():
 
 def test_a_tagger_splits_as_it_is_told_and_gives_spans(bilm, reference_export, tmp_path):
     flags = "--tag-names=O,B-PER,I-PER,B-ORG,I-ORG,B-LOC", "--batch=1", "--learning-rate=0.01"
-    train = REPORTED / "hf-integer-tags.jsonl"
+    reported = REPORTED / "hf-integer-tags.jsonl"
+    # This biLM's vectors barely tell words apart. A word that is in two texts gets its own
+    # embedding, so each sentence is also given without its full stop.
+    rows = [json.loads(line) for line in reported.read_text().splitlines()]
+    rows += [{key: row[key][:-1] for key in ("tokens", "ner_tags")} for row in rows]
+    train = tmp_path / "train.jsonl"
+    train.write_text("".join(json.dumps(row) + "\n" for row in rows))
     out = tmp_path / "out"
     bilm("finetune", reference_export, "--task=tag", "--train", train, *flags, "--out", out)
-    assert bilm("assess", out, train, "--json").json["overall"]["span_f1"] == 1
+    assert bilm("assess", out, reported, "--json").json["overall"]["span_f1"] == 1
 
     def tokens(name, *flags):
         return bilm("predict", out, REPORTED / name, "--json", *flags).json["tokens"]
