@@ -1,17 +1,16 @@
 # `elmo` with the fast recipe, for one GPU. IT HAS NOT BEEN TRAINED.
-# Measured, on models of up to 2.6M parameters: the recipe, and how its best rates change with width
-# and batch size. Extrapolated: those rates at this width. Judged, not measured: a quarter of the
-# dense rate for so long a run, the weight decay, dropout and the length. See docs/recipes.md.
+# Its rates and weight decay follow the rule of docs/recipes.md, which was fitted to much smaller
+# runs. Its dropout and its length are judged, and not measured.
 base: elmo
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
   name: muon
   orthogonalize: blocks
-  learning_rate: 0.0029
+  learning_rate: 0.000658
   character_boost: 2
-  weight_decay: 0.01
+  weight_decay: 0.00257
   betas: [0.9, 0.998]
-  table_learning_rate: 0.0043
+  table_learning_rate: 0.0261
   table_memory: 0.92
   initial_accumulator: 1.0e-6
   clip_norm: 2.5

@@ -1,9 +1,9 @@
 # `elmo-fast` for one node of 8 GPUs, with 384 rows a chip. IT HAS NOT BEEN TRAINED.
-# Its rate is extrapolated by the rule of docs/recipes.md, which was measured up to 128 rows. By the
+# Its rates and weight decay follow the rule of docs/recipes.md. Its length is judged: by the
 # published critical batch, it needs 1.5 times the tokens.
 base: elmo-fast
 softmax: {block_rows: 384} # one draw for each chip, so that fewer of the table's rows travel
-optimizer: {learning_rate: 0.0045, weight_decay: 0.035}
+optimizer: {learning_rate: 0.00142, table_learning_rate: 0.0227, weight_decay: 0.00626}
 train: {epochs: 5, global_batch: 3072}
 eval: {every_steps: 10000}
 checkpoint: {every_steps: 10000}

@@ -1,8 +1,8 @@
 # `elmo-fast` for 64 to 256 chips. IT HAS NOT BEEN TRAINED.
-# Its rate is extrapolated by the rule of docs/recipes.md, which was measured up to 128 rows. By the
+# Its rates and weight decay follow the rule of docs/recipes.md. Its length is judged: by the
 # published critical batch, it needs 2.5 times the tokens.
 base: elmo-fast
-optimizer: {learning_rate: 0.0056, weight_decay: 0.045}
+optimizer: {learning_rate: 0.00184, table_learning_rate: 0.0219, weight_decay: 0.00778}
 train: {epochs: 8.3, global_batch: 8192}
 eval: {every_steps: 5000}
 checkpoint: {every_steps: 5000}

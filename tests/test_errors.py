@@ -57,7 +57,9 @@ def test_a_dependency_that_cannot_be_imported_forbids_a_restart(
     code = process.wait(120)
     log = (tmp_path / "log").read_text()
     assert code == 2 and f"{package} cannot be imported" in log and "Traceback" not in log
-    assert " -m pip install " in log.splitlines()[-1] and "jax>=" in log.splitlines()[-1]
+    remedy = log.splitlines()[-1]
+    assert " -m pip install " in remedy
+    assert re.search(r"'jax(<=[\d.]+,)?>=", remedy)  # pip may list the two bounds in either order
 
 
 def test_a_name_that_our_module_misses_in_a_dependency_is_blamed_on_the_installation():

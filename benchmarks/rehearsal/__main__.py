@@ -31,7 +31,7 @@ from tests.installation import PINNED, TOP, Installation
 TOLERANCE = 0.02
 MOST_OF_UNIGRAM = 0.6  # a model that has learned less would agree in any arithmetic
 STEPS = 240
-# The rates are those of docs/recipes.md's rule, for this width and batch. The window is short
+# The rates are near those of docs/recipes.md's rule, for this width and batch. The window is short
 # because a CPU takes minutes to compile the LSTM unrolled over 20 positions.
 SMALL = (
     "model.encoder={max_characters: 16, filters: [[1, 8], [2, 16], [3, 16], [4, 24]]}",

@@ -106,15 +106,15 @@ class ModelConfig(Section):
 
 class SoftmaxConfig(Section):
     negatives: Count | None = 8192
-    """Words in each draw of the sampled softmax; `null` trains with the full softmax. Draws are
-    log-uniform, since drawing by frequency to the power 0.75 did no better."""
+    """Words in each log-uniform draw of the sampled softmax; `null` trains with the full
+    softmax."""
     block_rows: Count | None = 128
     """Consecutive batch rows that share one draw; `null` for the whole batch."""
     initial_bias: Literal["zero", "unigram"] = "zero"
-    """`unigram` starts at the log frequencies of the training targets. In short runs, this was the
-    fast recipe's largest single gain."""
+    """The softmax's first bias: `zero`, or `unigram` for the log frequencies of the training
+    targets."""
     initial_scale: Fraction = 1.0
-    """Multiplies the table's first weights. A rare word is slow to unlearn their noise."""
+    """Multiplies the softmax's first weights."""
 
 
 class OptimizerConfig(Section):
@@ -140,15 +140,13 @@ class OptimizerConfig(Section):
     weight_decay: Fraction = 0.0
     """With `adamw` and `muon`, each step shrinks the matrices by this times the learning rate."""
     table_memory: Fraction = 0.92
-    """Except with `adagrad`, the fraction of its accumulator that a word keeps at each use.
-    Forgetting a little learned faster than never forgetting."""
+    """Except with `adagrad`, the fraction of its accumulator that a word keeps at each use."""
     clip_norm: Positive | None = 10.0
     """The limit on the gradient norm of `unroll` times the mean loss; `null` for none."""
     warmup_steps: Natural = 0
     """Steps over which both learning rates rise linearly."""
     decay_to: Fraction = 1.0
-    """The fraction of both learning rates at which their decay ends; 1 for no decay. Averaging the
-    weights added nothing to a linear decay."""
+    """The fraction of both learning rates at which their decay ends; 1 for no decay."""
     decay_shape: Literal["linear", "cosine"] = "linear"
     """The curve of that decay: `linear` or `cosine`."""
     decay_start: Natural = 0
@@ -185,7 +183,7 @@ class TrainConfig(Section):
     unroll: Annotated[Count, Field(le=10_000)] = 20
     """Positions in each row of a step, which is how far gradients flow back."""
     dropout: BelowOne = 0.1
-    """The rate on each LSTM layer's input and on the final output. Text seen once needs none."""
+    """The rate on each LSTM layer's input and on the final output."""
     state_resets: Fraction = 0.0
     """A row's chance of starting a step from a zero state, as bilm-tf and AllenNLP do."""
     shuffle: bool = True
@@ -281,7 +279,7 @@ class ClusterConfig(Section):
     """Ask XLA for repeatable GPU kernels, which are slower."""
     microbatches: Count = 1
     """Each device takes its rows in this many passes, in less memory and with the same result up
-    to rounding. Rematerialising the LSTM layers was slower than this, and saved no memory."""
+    to rounding."""
     lstm: Literal["auto", LSTMImplementation] = "auto"
     """The LSTM kernel in training: `plain`, `scan` or `unrolled`. They agree up to rounding. `auto`
     is `unrolled` for bfloat16 on GPUs, and otherwise `scan`."""

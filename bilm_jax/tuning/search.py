@@ -51,7 +51,7 @@ def best_rates(perplexity: Callable[[Rates], float], first: Rates) -> Rates:
 
     def between_neighbours(axis: int) -> float:
         lower, middle, higher = (loss(_moved(best, axis, by)) for by in (-1, 0, 1))
-        return best[axis] + _low_point(lower, middle, higher)
+        return best[axis] + low_point(lower, middle, higher)
 
     return _rates_at(first, between_neighbours(_DENSE), between_neighbours(_SOFTMAX))
 
@@ -65,7 +65,7 @@ def _moved(point: _Point, axis: int, by: int) -> _Point:
     return (dense + by, softmax) if axis == _DENSE else (dense, softmax + by)
 
 
-def _low_point(lower: float, middle: float, higher: float) -> float:
+def low_point(lower: float, middle: float, higher: float) -> float:
     """Returns where a parabola through the values at -1, 0 and 1 is lowest."""
     curvature = lower + higher - 2 * middle
     return (lower - higher) / (2 * curvature) if 0 < curvature < math.inf else 0.0

@@ -17,11 +17,9 @@ from bilm_jax.runs.run import Run
 from bilm_jax.training.start.arguments import TrainArguments
 from bilm_jax.training.start.corpora import corpus_record
 from bilm_jax.training.start.settings import resolve
+from bilm_jax.tuning.rule import measured_rule
 from bilm_jax.tuning.search import Rates
 
-# The best dense rate is taken to fall with this power of a run's length: to a quarter, for a run
-# that is 100 times as long. That is the presets' own judgement, and is not measured.
-_LENGTH_EXPONENT = -0.3
 _FRACTION_OF_THE_RUN = 32
 _FEWEST_STEPS = 200
 
@@ -54,18 +52,24 @@ class Trials:
         return trials
 
     @property
-    def length_correction(self) -> float:
-        """The factor on the trials' best dense rate. Adagrad's steps shrink by themselves."""
-        if self.config.optimizer.name == "adagrad":
-            return 1.0
-        return (self.run_steps / self.steps) ** _LENGTH_EXPONENT
-
-    @property
     def first_rates(self) -> Rates:
         """The best rates for a trial, if the config's are the best for the real run."""
         optimizer = self.config.optimizer
-        dense = optimizer.learning_rate / self.length_correction
-        return Rates(dense, optimizer.softmax_learning_rate).rounded()
+        rates = Rates(optimizer.learning_rate, optimizer.softmax_learning_rate)
+        return self._for_length(rates, self.steps / self.run_steps)
+
+    def for_the_run(self, best: Rates) -> Rates:
+        """The best rates for the real run, if these are the best for a trial."""
+        return self._for_length(best, self.run_steps / self.steps)
+
+    def _for_length(self, rates: Rates, times_as_long: float) -> Rates:
+        if self.config.optimizer.name == "adagrad":  # its steps shrink by themselves
+            return rates.rounded()
+        rule = measured_rule()
+        return Rates(
+            dense=rates.dense * times_as_long**rule.dense.steps_exponent,
+            softmax=rates.softmax * times_as_long**rule.softmax.steps_exponent,
+        ).rounded()
 
     def settings(self, rates: Rates) -> Config:
         warmup_steps = min(self.config.optimizer.warmup_steps, self.steps // 10)

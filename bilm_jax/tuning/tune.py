@@ -79,7 +79,7 @@ def tune(
             except _CutShort as cut:
                 result = TuneResult(cut.state, None)
             else:
-                corrected = best._replace(dense=best.dense * trials.length_correction).rounded()
+                corrected = trials.for_the_run(best)
                 result = TuneResult(
                     "finished", load_config(trials.config, rate_settings(corrected))
                 )
@@ -132,8 +132,8 @@ def _write_result(
     settings = changes(load_config(base), trials.config) | rate_settings(tuned)
     summary = (
         f"In {len(perplexities)} trials of {trials.steps:,} steps, the best dense rate was "
-        f"{best.dense:g}. For {trials.run_steps:,} steps, that becomes {tuned.dense:g}. The "
-        f"softmax rate is {tuned.softmax:g}."
+        f"{best.dense:g} and the best softmax rate {best.softmax:g}. For {trials.run_steps:,} "
+        f"steps, they become {tuned.dense:g} and {tuned.softmax:g}."
     )
     comment = textwrap.fill(summary, 100, initial_indent="# ", subsequent_indent="# ")
     content = f"{comment}\n{yaml.safe_dump(base | nested(settings), sort_keys=False)}"

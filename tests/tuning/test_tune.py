@@ -8,7 +8,8 @@ import bilm_jax
 from bilm_jax.launch.stopping import stop
 from bilm_jax.runs.run import Run
 from bilm_jax.tuning import tune as tuning
-from bilm_jax.tuning.trials import Trials
+from bilm_jax.tuning.rule import RunSize, measured_rule
+from bilm_jax.tuning.trials import Trials, rate_settings
 from tests import jobs, tiny
 
 # Rates of the order of 100 diverge.
@@ -70,13 +71,20 @@ def test_it_stops_when_asked_and_resumes_to_the_same_result(
     )
 
 
-def test_the_dense_rate_is_corrected_for_the_runs_length(corpus, tmp_path):
-    small = {"train": {"steps": 20_000, "global_batch": 8}, "optimizer.learning_rate": 0.01}
-    planned = Trials.of(bilm_jax.load_config("mini-fast", small), corpus, tmp_path, 200)
-    assert planned.length_correction == pytest.approx(0.25, abs=0.002)
-    assert planned.first_rates == (0.0398, 0.1)
-    paper = Trials.of(bilm_jax.load_config("mini", small), corpus, tmp_path, None)
-    assert (paper.steps, paper.length_correction) == (625, 1)
+def test_the_rates_are_corrected_for_the_runs_length_by_the_rule(corpus, tmp_path):
+    rule = measured_rule()
+    trial = RunSize(dim=128, rows=8, steps=200)
+    run = trial._replace(steps=20_000)
+    settings = {"train": {"steps": run.steps, "global_batch": 8}} | rate_settings(rule.rates(run))
+
+    planned = Trials.of(bilm_jax.load_config("mini-fast", settings), corpus, tmp_path, trial.steps)
+    assert planned.first_rates == pytest.approx(rule.rates(trial), rel=0.01)
+    assert planned.for_the_run(rule.rates(trial)) == pytest.approx(rule.rates(run), rel=0.01)
+    assert planned.first_rates.dense > 2 * rule.rates(run).dense
+
+    adagrad = Trials.of(bilm_jax.load_config("mini", settings), corpus, tmp_path, None)
+    assert adagrad.steps == 625
+    assert adagrad.first_rates == rule.rates(run)
 
 
 def test_mistakes(tuned, trained, corpus, bilm, tmp_path):
