@@ -1,5 +1,4 @@
-# `mini` with the fast recipe. Measured: test perplexity 174 and 175 after 1,000 steps, with two
-# seeds, and 95.2 after 13,000, with one. Its rates were tuned on short runs. See docs/results.md.
+# `mini` with the fast recipe. Its rates suit 1,000 steps. docs/results.md has its results.
 base: mini
 softmax: {initial_bias: unigram, initial_scale: 0.1}
 optimizer:
