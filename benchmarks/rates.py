@@ -37,8 +37,9 @@ TOTAL_DECAY = 1.0  # that of `mini-fast` at 1,000 steps; the searches for rates 
 DECAY_FACTOR = 3
 WORDS = 10_000
 HEADER = """\
-# Written by `python -m benchmarks.rates`; docs/results.md has the method. A trial is its dense rate,
-# its softmax rate, its total decay (weight decay x dense rate x steps) and its held-out perplexity.
+# Written by `python -m benchmarks.rates`; docs/results.md has the method.
+# A trial is its dense rate, its softmax rate, its total decay (weight decay x dense rate x steps)
+# and its held-out perplexity.
 """
 
 Section = dict[str, Any]

@@ -1,5 +1,6 @@
-# Written by `python -m benchmarks.rates`; docs/results.md has the method. A trial is its dense rate,
-# its softmax rate, its total decay (weight decay x dense rate x steps) and its held-out perplexity.
+# Written by `python -m benchmarks.rates`; docs/results.md has the method.
+# A trial is its dense rate, its softmax rate, its total decay (weight decay x dense rate x steps)
+# and its held-out perplexity.
 rates:
 - size: {dim: 16, rows: 16, steps: 100}
   best: [0.0459, 0.098]
