@@ -42,14 +42,14 @@ class _Handler(logging.Handler):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from bilm_jax.cli import demo, launch, plan, prepare, study, tasks, train, use
+    from bilm_jax.cli import demo, doctor, launch, plan, prepare, study, tasks, train, use
 
     parser = argparse.ArgumentParser(
         prog="bilm", description="Pretrain and use ELMo's bidirectional language model."
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="subcommand")
-    for module in (demo, prepare, train, use, launch, plan, study, tasks):
+    for module in (demo, prepare, train, doctor, use, launch, plan, study, tasks):
         module.add_commands(commands)
     return parser
 

@@ -270,6 +270,9 @@ class CheckpointConfig(Section):
     """How many of the latest checkpoints stay, besides the best and the last good one."""
     keep_every: Count | None = None
     """Also save at each multiple of this step, and never delete those checkpoints."""
+    mirror: Annotated[str, Field(pattern=r"^(s3|gs)://[^/@:?\s]+(/[^?]*)?$")] | None = None
+    """A folder on `s3://` or `gs://` that keeps a copy of the run. The same command on a bare
+    machine resumes from it."""
 
 
 class ClusterConfig(Section):
