@@ -1,5 +1,6 @@
 """A model and a corpus small enough to train in a test, and ways to look at the run."""
 
+import itertools
 import json
 import os
 import shlex
@@ -22,7 +23,8 @@ def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):
     from bilm_jax.text.tokenizers import Tokenizer
 
     sources = [find_sources([x], ReadOptions()) for x in (text, FIXTURES / "reference/heldout.txt")]
-    rule = VocabularyRule(**(rule or {"max_size": 101}))  # a size that no device count divides
+    rule = rule or {"max_size": 101}  # a size that no device count divides
+    rule = VocabularyRule(**{"min_count": 1} | rule)
     build_corpus(*sources, folder / "corpus", Tokenizer(), rule)
     return folder / "corpus"
 
@@ -98,3 +100,9 @@ def checkpoint(run, step=None):
 def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if first[name].tobytes() != second[name].tobytes()] == []
+
+
+def sentences(part):
+    """A corpus's training or held-out part, as lists of words."""
+    words = [part.spellings.word(token) for token in part.tokens]
+    return [words[start:end] for start, end in itertools.pairwise(part.offsets)]

@@ -12,7 +12,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "prepare", _run, "turn text into a corpus to train on")
     add = parser.add_argument
     add("text", nargs="+", metavar="TEXT", help=shared.TEXT_HELP)
-    add("--out", required=True, metavar="CORPUS", help="a new folder, local or on gs://")
+    add("--out", required=True, metavar="CORPUS", help="a new folder, local or in a bucket")
     add("--heldout", action="extend", nargs="+", default=[], metavar="TEXT",
         help="text to measure perplexity on (default: up to 1%% is set aside)")  # fmt: skip
     add(
@@ -20,13 +20,15 @@ def add_commands(commands: "shared.Commands") -> None:
     )
     add("--extend-vocab", metavar="MODEL", help="keep this model's words, and add the text's")
     add("--max-vocab", type=shared.positive, metavar="N", help="with markers (default: 800000)")
-    add("--min-count", type=shared.positive, metavar="N", help="leave out rarer words")
+    add("--min-count", type=shared.positive, metavar="N",
+        help="leave out rarer words (default: those seen once, to train <UNK>)")  # fmt: skip
     add("--tokenizer", choices=["whitespace", "words", "sentencepiece"],
         help="default: that of --vocab or --extend-vocab, or else whitespace")  # fmt: skip
     add("--sentencepiece-model", metavar="FILE", help="use this one, where one would be trained")
     add("--split-sentences", action=argparse.BooleanOptionalAction,
         help="cut lines into sentences (default: only with --tokenizer words)")  # fmt: skip
     add("--nfc", action="store_true", default=None, help="compose accents (Unicode NFC)")
+    add("--deduplicate", action="store_true", help="keep only the first of equal sentences")
     shared.add_reading(parser)
     shared.add_json(parser)
 
@@ -34,7 +36,8 @@ def add_commands(commands: "shared.Commands") -> None:
 def _run(arguments: argparse.Namespace) -> None:
     words = "vocab", "extend_vocab", "max_vocab", "min_count"
     splitting = "tokenizer", "sentencepiece_model", "split_sentences", "nfc"
-    options = shared.options(arguments, "heldout", *words, *splitting, "encoding", "text_field")
+    reading = "heldout", "deduplicate", "encoding", "text_field"
+    options = shared.options(arguments, *reading, *words, *splitting)
     report = asdict(bilm_jax.prepare(arguments.text, arguments.out, **options))
     shared.show(arguments, report, describe(report))
 
@@ -44,9 +47,10 @@ def describe(report: Mapping[str, float]) -> str:
         "\nThe model's vocabulary: {kept_words:,} words kept, {added_words:,} added, "
         "{dropped_words:,} dropped"
     )
+    duplicates = "" if report.get("duplicates") is None else ", and {duplicates:,} duplicates"
     return (
         "Training:   {sentences:,} sentences, {words:,} words, {types:,} types; "
-        "{blank_lines:,} blank lines skipped\n"
+        "{blank_lines:,} blank lines skipped" + duplicates + "\n"
         "Vocabulary: {vocabulary:,} words; {oov_rate:.2%} of the text is unknown; "
         "{cut_words:,} cut at 48 bytes\n"
         "Held out:   {heldout_sentences:,} sentences, {heldout_oov_rate:.2%} unknown; "

@@ -21,6 +21,9 @@ from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import Texts, as_list, file_source, find_sources, repeatable
 from bilm_jax.text.tokenizers import Kind
 
+_FEWEST_UNKNOWN_WORDS = 10
+_MOST_UNKNOWN_RATIO = 10
+
 log = logging.getLogger(__name__)
 
 
@@ -37,6 +40,7 @@ def prepare(
     sentencepiece_model: PathLike | None = None,
     split_sentences: bool | None = None,
     nfc: bool | None = None,
+    deduplicate: bool = False,
     encoding: str = "utf-8",
     text_field: str = "text",
 ) -> CorpusReport:
@@ -93,7 +97,8 @@ def prepare(
         if splitter.pieces and not rule.given:
             words = [*MARKERS, *(x for x in pieces.list_pieces(splitter) if x not in MARKERS)]
             rule = replace(rule, given=WordList("the SentencePiece model", words, by_user=False))
-        report = build_corpus(sources, held, out, splitter, rule)
+        report = build_corpus(sources, held, out, splitter, rule, deduplicate=deduplicate)
+    _warn_if_unknown_words_are_not_learned(report)
     if report.dropped_words:
         log.warning(
             f"--max-vocab leaves out {report.dropped_words:,} of the model's words, and has no "
@@ -105,6 +110,17 @@ def prepare(
             f"{expected_size:,}, so perplexities cannot be compared with published ones."
         )
     return report
+
+
+def _warn_if_unknown_words_are_not_learned(report: CorpusReport) -> None:
+    """Only a vocabulary that the user chose, or a closed one, can come to this."""
+    is_measurable = report.heldout_oov_rate * report.heldout_words >= _FEWEST_UNKNOWN_WORDS
+    if is_measurable and report.heldout_oov_rate > _MOST_UNKNOWN_RATIO * report.oov_rate:
+        log.warning(
+            f"{report.heldout_oov_rate:.2%} of the held-out words are outside the vocabulary, but "
+            f"only {report.oov_rate:.2%} of those in training. So the model will not expect <UNK>, "
+            "and its perplexity will be too high. --min-count 2 leaves out the words seen once."
+        )
 
 
 def _vocabulary_rule(

@@ -62,10 +62,10 @@ def read_model_words(model: str) -> WordList:
 
 
 def extend(
-    base: np.ndarray, ranked: np.ndarray, counts: np.ndarray, min_count: int, max_size: int | None
+    base: np.ndarray, ranked: np.ndarray, is_kept: np.ndarray, max_size: int | None
 ) -> np.ndarray:
-    """Returns the words of `base` in their order, and then the text's other words by rank."""
-    new = ranked[~np.isin(ranked, base) & (counts[ranked] >= min_count)]
+    """Returns the words of `base`, if any, in their order, and then the text's others by rank."""
+    new = trim(ranked[~np.isin(ranked, base)], is_kept, None)
     return np.concatenate([base, new])[: max_size or max(len(base), DEFAULT_MAX_VOCABULARY)]
 
 
@@ -97,7 +97,5 @@ def mend_order(given: WordList, ids: np.ndarray, counts: np.ndarray) -> np.ndarr
     return mended
 
 
-def trim(
-    ranked: np.ndarray, counts: np.ndarray, min_count: int, max_size: int | None
-) -> np.ndarray:
-    return ranked[(ranked < len(MARKERS)) | (counts[ranked] >= min_count)][:max_size]
+def trim(ranked: np.ndarray, is_kept: np.ndarray, max_size: int | None) -> np.ndarray:
+    return ranked[(ranked < len(MARKERS)) | is_kept[ranked]][:max_size]

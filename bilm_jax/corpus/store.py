@@ -22,7 +22,8 @@ from bilm_jax.text.vocabulary import VOCABULARY_FILE, Vocabulary
 
 MANIFEST = "corpus.json"
 RARE_WORDS_FILE = "rare.txt"
-TOKEN, OFFSET = np.dtype("<i4"), np.dtype("<i8")
+TOKEN = np.dtype("<i4")
+OFFSET = np.dtype("<i8")
 _COUNTED_AT_ONCE = 1 << 23
 _NAMED_SOURCES = 20
 
@@ -61,6 +62,8 @@ class CorpusReport:
     """The words in it that are new."""
     dropped_words: int | None = None
     """The model's words for which `max_vocab` left no room."""
+    duplicates: int | None = None
+    """With `deduplicate`, the repeats of earlier sentences that were dropped."""
 
 
 class _File(TypedDict):
@@ -106,7 +109,8 @@ class Corpus:
     @cached_property
     def frequencies(self) -> np.ndarray:
         """Each word's fraction of the training targets of both directions; none is zero."""
-        vocabulary, tokens = self.vocabulary, self.train.tokens
+        vocabulary = self.vocabulary
+        tokens = self.train.tokens
         counts = np.full(len(vocabulary), 0.5)
         for first in range(0, len(tokens), _COUNTED_AT_ONCE):
             ids = self.target_ids(tokens[first : first + _COUNTED_AT_ONCE])
@@ -128,7 +132,8 @@ class PartWriter:
     """Appends sentences to the `train` or `heldout` part of a corpus."""
 
     def __init__(self, folder: Path, part: str) -> None:
-        self._tokens, self._offsets = folder / f"{part}.tokens", folder / f"{part}.offsets"
+        self._tokens = folder / f"{part}.tokens"
+        self._offsets = folder / f"{part}.offsets"
         self._tokens.write_bytes(b"")
         self._offsets.write_bytes(np.zeros(1, OFFSET).tobytes())
         self.sentences = self.words = 0
@@ -186,7 +191,8 @@ def read_corpus_manifest(path: PathLike) -> CorpusManifest:
 
 
 def open_corpus(path: PathLike) -> Corpus:
-    location, manifest = locate(path), read_corpus_manifest(path)
+    location = locate(path)
+    manifest = read_corpus_manifest(path)
     folder = _cached(str(location), manifest) if is_remote(location) else Path(location)
     for name, file in manifest["files"].items():
         verify_once(folder / name, file["sha256"])

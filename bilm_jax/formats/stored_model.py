@@ -64,6 +64,8 @@ class History(TypedDict, total=False):
     """The targets that each direction has been trained on, with those of any parent run."""
     trained_with: str
     """The version of bilm-jax that last started the run."""
+    custom_optimizer: bool
+    """Whether the user's own optimiser trained the dense weights, in place of the config's."""
     heldout_perplexity: float | None
     lineage: list[Ancestor]
     """The runs and models that it came from, the oldest first."""

@@ -9,29 +9,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from bilm_jax.corpus import building as prepare_module
+from bilm_jax.corpus import spool
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import reader
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import reference, tiny
+from tests.tiny import sentences
 
 INPUTS = tiny.FIXTURES / "inputs"
 CLEAN = INPUTS / "clean.txt"
-
-
-def sentences(part):
-    words = [part.spellings.word(token) for token in part.tokens]
-    return [words[start:end] for start, end in zip(part.offsets, part.offsets[1:], strict=False)]
-
-
-@pytest.fixture
-def prepared(bilm, tmp_path):
-    def run(*arguments):
-        out = tmp_path / f"corpus{len(list(tmp_path.glob('corpus*')))}"
-        run.result = bilm("prepare", *arguments, "--out", out, "--json")
-        return open_corpus(out) if run.result.code == 0 else run.result
-
-    return run
 
 
 def test_the_clean_file(prepared):
@@ -166,7 +152,8 @@ def test_the_report_and_penn_treebanks_unk(prepared, tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_text_to_corpus_and_back(prepared, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(reader, "BLOCK_CHARACTERS", 300)
-    monkeypatch.setattr(prepare_module, "_CHUNK_WORDS", 50)
+    monkeypatch.setattr(spool, "_CHUNK_WORDS", 50)
+    monkeypatch.setattr(spool, "_CHUNK_SENTENCES", 70)
     random = np.random.default_rng(seed)
     spaces = [chr(c) for c in range(0x3001) if chr(c).isspace() and chr(c) not in "\r\n"]
     words = [
