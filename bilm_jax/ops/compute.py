@@ -27,6 +27,8 @@ class Compute:
     """The devices are CPUs that stand in for an accelerator."""
     has_float16: bool = False
     """float16 matmuls are as fast as bfloat16 ones, as on a GPU."""
+    has_int64: bool = False
+    """Kernels can move 64-bit integers as they are, as on a GPU. A TPU emulates them."""
 
     def cast(self, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -100,6 +102,7 @@ def compute_for(
         lstm=lstm,
         emulated=platform != device.platform,
         has_float16=platform == "gpu",
+        has_int64=platform == "gpu",
     )
 
 
@@ -117,6 +120,12 @@ def unmerged(a: Array, b: Array) -> tuple[Array, Array]:
     """Returns a matmul's operands. XLA merges matmuls that share one, and copies all the others to
     do so, which this prevents."""
     return lax.optimization_barrier((a, b))
+
+
+def ready_to_exchange(x: Array) -> Array:
+    """Returns the operand of an all-to-all. XLA's CPU compiler cuts it into a piece for each
+    device, and crashes if it can trace some of the pieces, but not all, back to a transpose."""
+    return lax.optimization_barrier(x)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

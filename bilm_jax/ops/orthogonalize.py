@@ -10,9 +10,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, ready_to_exchange
 
 Matrices = Float[Array, "matrices m n"]
+_Stack = Float[Array, "_matrices m n"]
 Grams = Float[Array, "matrices side side"]
 
 _TINY = 1e-24
@@ -58,14 +59,17 @@ def orthogonalize(compute: Compute, iteration: Iteration, x: Matrices) -> Matric
 
 
 def orthogonalize_sharded(
-    compute: Compute, iteration: Iteration, stacks: list[Matrices]
-) -> list[Matrices]:
+    compute: Compute, iteration: Iteration, stacks: list[_Stack]
+) -> list[_Stack]:
     """Gives each device whole matrices, so that the iteration itself needs no collective."""
     mesh = jax.typeof(stacks[0]).sharding.mesh
 
     def sharded(x: Array, axis: int) -> Array:
         spec = [None] * axis + [mesh.axis_names] if x.shape[axis] % mesh.size == 0 else []
         return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    def exchanged(x: Array, before: int, after: int) -> Array:
+        return sharded(ready_to_exchange(sharded(x, before)), after)
 
     x = jnp.concatenate(stacks)
     count = len(x)
@@ -74,9 +78,9 @@ def orthogonalize_sharded(
     elif count == 1:  # a lone matrix is small, and every device works on all of it
         x = sharded(orthogonalize(compute, iteration, sharded(x, 0)), 0)
     else:
-        x = sharded(jnp.pad(x, ((0, -count % mesh.size), (0, 0), (0, 0))), 1)
-        x = sharded(orthogonalize(compute, iteration, sharded(x, 0)), 0)
-        x = sharded(x, 1)
+        x = jnp.pad(x, ((0, -count % mesh.size), (0, 0), (0, 0)))
+        x = exchanged(x, before=1, after=0)
+        x = exchanged(orthogonalize(compute, iteration, x), before=0, after=1)
     return jnp.split(x, np.cumsum([len(stack) for stack in stacks]))[:-1]
 
 

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, PyTree
 from bilm_jax.config.schema import ModelConfig
 from bilm_jax.model.bilm import BiLM
 from bilm_jax.model.weights import fresh, named_arrays
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, ready_to_exchange
 from bilm_jax.parallel.mesh import AXIS, REPLICATED
 
 _LEAST_SHARDED_FRACTION = 0.01  # of all dense weights; a smaller array is not worth a collective
@@ -127,7 +127,7 @@ def _add_in_a_ring(axis: int | None, x: Array, devices: str) -> Array:
     if axis is None:
         parts = list(lax.all_gather(x, devices))
     else:
-        slices = lax.all_to_all(x, devices, axis, axis, tiled=True)
+        slices = lax.all_to_all(ready_to_exchange(x), devices, axis, axis, tiled=True)
         parts = jnp.split(slices, lax.axis_size(devices), axis)
     return sum(parts[1:], start=parts[0])
 

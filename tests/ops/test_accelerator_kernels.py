@@ -10,7 +10,7 @@ import pytest
 from bilm_jax.model.encoder import Highway
 from bilm_jax.model.softmax import Candidates, Softmax, sampled_losses
 from bilm_jax.model.weights import stored
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.ops.lookup import look_up
 from bilm_jax.ops.lstm.packing import deinterleave, interleave, join_rows
 from bilm_jax.ops.pooling import max_over_windows
@@ -104,9 +104,17 @@ def test_float16_responses_pick_other_winners_less_often_than_bfloat16_operands_
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [8, 6])
-def test_packing_moves_numbers_and_changes_none(dtype, width):
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_packing_moves_numbers_and_changes_none(platform, dtype, width):
+    compute = compute_for(jax.devices()[0], dtype, emulate=platform)
+
+    @jax.jit
+    def move(parts):
+        gates = interleave(compute, parts)
+        return gates, deinterleave(compute, gates), join_rows(compute, parts)
+
     parts = list(jnp.asarray(normal(0, 4, 2, 3, width), dtype))
-    gates = jax.jit(interleave)(parts)
+    gates, apart, joined = move(parts)
     np.testing.assert_array_equal(gates, np.stack(parts, axis=-1).reshape(2, 3, -1))
-    np.testing.assert_array_equal(jax.jit(deinterleave)(gates), parts)
-    np.testing.assert_array_equal(jax.jit(join_rows)(parts), np.concatenate(parts, axis=1))
+    np.testing.assert_array_equal(apart, parts)
+    np.testing.assert_array_equal(joined, np.concatenate(parts, axis=1))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bilm_jax.config.schema import LSTMConfig, LSTMImplementation
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.ops.lstm import lstm
 from bilm_jax.ops.lstm.cell import Kernels, LSTMState
 
@@ -30,7 +30,10 @@ def both_passes(implementation, dtype, dim, clips):
 
     def layer(*inputs):
         return lstm(
-            config, Compute(dtype, accelerator=True), *inputs, implementation=implementation
+            config,
+            Compute(dtype, accelerator=True, has_int64=True),
+            *inputs,
+            implementation=implementation,
         )
 
     @jax.jit
@@ -58,3 +61,20 @@ def test_in_bfloat16_within_a_few_roundings(implementation, dim):
     for one, other in zip(both_passes(implementation, "bfloat16", dim, (3, 3)), plain, strict=True):
         assert one.dtype == np.float32
         assert 1e-4 < np.linalg.norm(one - other) / np.linalg.norm(other) < 0.02
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_only_a_gpu_gets_64_bit_integers(platform):
+    compute = compute_for(jax.devices()[0], "auto", emulate=platform)
+
+    def loss(kernels, x, state):
+        config = LSTMConfig(cells=8, dim=4)
+        return lstm(config, compute, kernels, x, state, implementation="unrolled")[0].sum()
+
+    def ones(*shape):
+        return np.ones((2, *shape), np.float32)
+
+    kernels = Kernels(ones(4, 32), ones(4, 32), ones(32), ones(8, 4))
+    inputs = kernels, ones(2, 3, 4), LSTMState(ones(3, 8), ones(3, 4))
+    program = jax.jit(jax.grad(loss)).lower(*inputs).as_text()
+    assert ("ui64" in program) == (platform == "gpu")

@@ -1,7 +1,7 @@
 """Moving bfloat16 numbers four at a time, as one 64-bit integer, in XLA's GPU kernels.
 
-Reading such an integer as four numbers, or the reverse, launches no kernel. Arrays of other dtypes
-take the plain form, which each function states first.
+Reading such an integer as four numbers, or the reverse, launches no kernel. Other dtypes and other
+hardware take the plain form, which each function states first.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from bilm_jax.ops.compute import Compute
+
 _BITS = 16
 
 
-def interleave(parts: Sequence[Float[Array, "*rows cells"]]) -> Float[Array, "*rows gates"]:
+def interleave(
+    compute: Compute, parts: Sequence[Float[Array, "*rows cells"]]
+) -> Float[Array, "*rows gates"]:
     """Lays each cell's four gates side by side.
 
     One kernel writes several results only if they have the same shape, and packed gates have the
     cell's. Joining the gates end to end would take a second kernel, which moves them all again.
     """
-    if parts[0].dtype != jnp.bfloat16:
+    if not _packs(compute, parts[0]):
         return jnp.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], -1)
     with jax.enable_x64():
         packed = jnp.zeros(parts[0].shape, jnp.uint64)
@@ -29,9 +33,11 @@ def interleave(parts: Sequence[Float[Array, "*rows cells"]]) -> Float[Array, "*r
         return _unpacked(packed)
 
 
-def deinterleave(gates: Float[Array, "*rows gates"]) -> list[Float[Array, "*rows cells"]]:
+def deinterleave(
+    compute: Compute, gates: Float[Array, "*rows gates"]
+) -> list[Float[Array, "*rows cells"]]:
     """The inverse of `interleave`."""
-    if gates.dtype != jnp.bfloat16:
+    if not _packs(compute, gates):
         return [gates[..., i::4] for i in range(4)]
     with jax.enable_x64():
         packed = _packed(gates)
@@ -40,16 +46,21 @@ def deinterleave(gates: Float[Array, "*rows gates"]) -> list[Float[Array, "*rows
 
 
 def join_rows(
+    compute: Compute,
     parts: Sequence[Float[Array, "direction rows width"]],
 ) -> Float[Array, "direction joined width"]:
     """XLA's kernel for many parts moves one element in each thread. With elements of two bytes, it
     reached a quarter of an H100's memory bandwidth."""
-    if parts[0].dtype != jnp.bfloat16 or parts[0].shape[-1] % 4:
+    if not _packs(compute, parts[0]) or parts[0].shape[-1] % 4:
         return jnp.concatenate(parts, axis=1)
     with jax.enable_x64():
         # Without the barriers, XLA would join the bfloat16 arrays after all.
         packed = lax.optimization_barrier([_packed(part) for part in parts])
         return _unpacked(lax.optimization_barrier(lax.concatenate(packed, 1)))
+
+
+def _packs(compute: Compute, x: Array) -> bool:
+    return compute.has_int64 and x.dtype == jnp.bfloat16
 
 
 def _packed(x: Array) -> Array:

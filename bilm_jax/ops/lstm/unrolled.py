@@ -66,7 +66,8 @@ def _forward(
     for t in range(x.shape[1]):
         inputs = compute.cast(jnp.concatenate([x[:, t], hidden], axis=-1))
         gates = compute.rounded_matmul(inputs, weights.joint)
-        new_cell, hidden = update_from_parts(_gate_parts(gates, weights), cell, config.cell_clip)
+        parts = _gate_parts(compute, gates, weights)
+        new_cell, hidden = update_from_parts(parts, cell, config.cell_clip)
         # The barriers stop XLA from recomputing earlier positions inside later kernels.
         new_cell, unprojected = lax.optimization_barrier((new_cell, compute.cast(hidden)))
         if weights.projection is not None:
@@ -105,12 +106,14 @@ def _backward(
 def _prepare(compute: Compute, kernels: Kernels) -> _Weights:
     joint = compute.cast(jnp.concatenate([kernels.input, kernels.recurrent], axis=1))
     projection = jax.tree.map(compute.cast, kernels.projection)
-    return _Weights(interleave(jnp.split(joint, 4, axis=-1)), kernels.bias[:, None], projection)
+    return _Weights(
+        interleave(compute, jnp.split(joint, 4, axis=-1)), kernels.bias[:, None], projection
+    )
 
 
-def _gate_parts(gates: Array, weights: _Weights) -> list[Array]:
+def _gate_parts(compute: Compute, gates: Array, weights: _Weights) -> list[Array]:
     biases = jnp.split(weights.bias, 4, axis=-1)
-    return [part + bias for part, bias in zip(deinterleave(gates), biases, strict=True)]
+    return [part + bias for part, bias in zip(deinterleave(compute, gates), biases, strict=True)]
 
 
 def _gate_gradients(
@@ -126,9 +129,9 @@ def _gate_gradients(
         (position.gates, position.previous_cell, d_unprojected)
     )
     update = partial(update_from_parts, limit=config.cell_clip)
-    _, pull_back = jax.vjp(update, _gate_parts(gates, weights), cell)
+    _, pull_back = jax.vjp(update, _gate_parts(compute, gates, weights), cell)
     d_parts, d_cell = pull_back((d_cell.astype(jnp.float32), d_unprojected.astype(jnp.float32)))
-    d_gates = interleave([compute.cast(part) for part in d_parts])
+    d_gates = interleave(compute, [compute.cast(part) for part in d_parts])
     return lax.optimization_barrier((d_gates, compute.cast(d_cell)))
 
 
@@ -142,18 +145,19 @@ def _weight_gradients(
     """Each is one matmul over all positions. `d_x` is passed through, and waits for them."""
     joined = jnp.concatenate(d_gates, axis=1)  # XLA joins these in the kernel that sums them
     d_bias = joined.sum(axis=1, dtype=jnp.float32)
-    inputs = join_rows([position.inputs for position in positions])
+    inputs = join_rows(compute, [position.inputs for position in positions])
     d_joint = compute.rounded_matmul(inputs.mT, joined)
     d_projection = None
     if d_projected:
-        unprojected = join_rows([position.unprojected for position in positions])
-        d_projection = compute.rounded_matmul(unprojected.mT, join_rows(d_projected))
+        unprojected = join_rows(compute, [position.unprojected for position in positions])
+        d_projection = compute.rounded_matmul(unprojected.mT, join_rows(compute, d_projected))
     # XLA would leave the weights' gradients until last, when no work remains to hide their traffic.
     d_joint, d_bias, d_projection, d_x = lax.optimization_barrier(
         (d_joint, d_bias, d_projection, d_x)
     )
-    d_input, d_recurrent = jnp.split(jnp.concatenate(deinterleave(d_joint), axis=-1), 2, axis=1)
-    d_bias = jnp.concatenate(deinterleave(d_bias), axis=-1)
+    d_joint = jnp.concatenate(deinterleave(compute, d_joint), axis=-1)
+    d_input, d_recurrent = jnp.split(d_joint, 2, axis=1)
+    d_bias = jnp.concatenate(deinterleave(compute, d_bias), axis=-1)
     d_kernels = Kernels(d_input, d_recurrent, d_bias, d_projection)
     return optax.tree.cast(d_kernels, jnp.float32), d_x
 
