@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,9 @@ from bilm_jax.cli import arguments as shared
 
 if TYPE_CHECKING:
     from bilm_jax.inference.evaluation import Evaluation
+    from bilm_jax.inference.model import Model
+
+log = logging.getLogger(__name__)
 
 
 def add_commands(commands: "shared.Commands") -> None:
@@ -24,7 +28,7 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_reading(parser)
     shared.add_json(parser)
 
-    _add_per_line(shared.add_command(commands, "score", _score, "print words' log-probabilities"))
+    _add_per_line(shared.add_command(commands, "score", _score, "print lines' log-probabilities"))
 
     parser = shared.add_command(commands, "embed", _embed, "write each line's vectors to HDF5")
     _add_per_line(parser)
@@ -58,8 +62,20 @@ def _add_per_line(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32",
+    parser.add_argument("--precision", choices=["float32", "bfloat16"],
                         help="of the matmuls (default: float32)")  # fmt: skip
+
+
+def _load(arguments: argparse.Namespace) -> "Model":
+    import jax
+
+    model = shared.load_model(arguments, arguments.precision or "float32")
+    if arguments.precision is None and jax.default_backend() == "gpu":
+        log.info(
+            "Matmuls are in float32, in which an H100 trains at a seventh of its speed. From "
+            "Ampere on, --precision bfloat16 is faster, and changes the results only by rounding."
+        )
+    return model
 
 
 def _layers(text: str) -> list[int] | str:
@@ -75,7 +91,7 @@ def _eval(arguments: argparse.Namespace) -> None:
     # A wrong name is refused before the model loads.
     shared.sources([name for name in arguments.text if not is_corpus(name)], arguments)
     options = shared.options(arguments, "state", "streams", "encoding", "text_field")
-    result = shared.load_model(arguments, arguments.precision).evaluate(arguments.text, **options)
+    result = _load(arguments).evaluate(arguments.text, **options)
     text = _describe(result)
     if result.all_heldout_shards:
         text = (
@@ -112,7 +128,7 @@ def _score(arguments: argparse.Namespace) -> None:
     sources = shared.sources([arguments.text], arguments)
     from bilm_jax.inference.lines import score_lines
 
-    model = shared.load_model(arguments, arguments.precision)
+    model = _load(arguments)
     for record in score_lines(model, sources, arguments.state):
         print(json.dumps(record))
 
@@ -122,7 +138,7 @@ def _embed(arguments: argparse.Namespace) -> None:
     from bilm_jax.inference.embedding_job import EmbedOptions, embed_to_file
 
     options = EmbedOptions(arguments.state, arguments.layers, arguments.dtype, arguments.pool)
-    model = shared.load_model(arguments, arguments.precision)
+    model = _load(arguments)
     lines = embed_to_file(model, sources, arguments.out, options)
     print(f"Wrote the vectors of {lines:,} lines to {arguments.out}")
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from bilm_jax.inference.model import Model, Start
 from bilm_jax.text.sources import Source, read_all
+from bilm_jax.text.tokenizers import Tokens
 
 
 def score_lines(
     model: Model, sources: Sequence[Source], state: Start
 ) -> Iterator[dict[str, object]]:
-    sentences = (model.tokenize(line) for block in read_all(sources) for line in block)
-    to_score, to_print = itertools.tee(sentences)
-    for scores, tokens in zip(model.score(to_score, state), to_print, strict=True):
-        forward, backward = scores.astype(float).round(6).tolist()
-        yield {"tokens": tokens, "forward": forward, "backward": backward}
+    to_score, to_name = itertools.tee(itertools.chain.from_iterable(read_all(sources)))
+    scores = model.score_sentences(map(model.tokenize, to_score), state)
+    for score, line in zip(scores, to_name, strict=True):
+        name = line.id if isinstance(line, Tokens) else None
+        yield ({} if name is None else {"id": name}) | vars(score)

@@ -1,5 +1,6 @@
 """The loaded model: what `bilm_jax.load` returns."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -16,6 +17,8 @@ from bilm_jax.inference.evaluation import Evaluation, evaluate
 from bilm_jax.inference.lanes import Lanes
 from bilm_jax.inference.reader import StatePolicy, WindowReader
 from bilm_jax.inference.scoring import DEFAULT_STREAMS, Scorer, target_ids
+from bilm_jax.inference.sentence_score import SentenceScore
+from bilm_jax.inference.spelling import SpellingModel
 from bilm_jax.io.paths import PathLike
 from bilm_jax.model import weights
 from bilm_jax.model.bilm import BiLM
@@ -54,8 +57,6 @@ class Model:
     (3, 3, 128)
     """
 
-    precision: Precision = "float32"  # also that of a pickle that names none
-
     def __init__(self, stored: StoredModel, precision: Precision = "float32") -> None:
         refuse_forked_process()
         require_choice("precision", precision, get_args(Precision))
@@ -73,7 +74,8 @@ class Model:
 
     @cached_property
     def reader(self) -> WindowReader:
-        stored, device = self.stored, jax.local_devices()[0]
+        stored = self.stored
+        device = jax.local_devices()[0]
         bilm = BiLM(weights.stored(jax.device_put(stored.weights, device)), stored.config)
         reached = tuple(
             LSTMState._make(stored.start[f"lstm{i}.{part}"] for part in LSTMState._fields)
@@ -131,7 +133,8 @@ class Model:
         refuse_forked_process()
         require_choice("pool", pool, (None, "words", "mean", "max"))
         require_choice("dtype", dtype, (np.dtype("float32"), np.dtype("float16")))
-        chosen, blocks = self._chosen(layers), self._blocks(checked_sentences(sentences))
+        chosen = self._chosen(layers)
+        blocks = self._blocks(checked_sentences(sentences))
 
         def finished(vectors: np.ndarray, tokens: list[str]) -> np.ndarray:
             vectors = vectors.mean(axis=0, keepdims=True) if isinstance(layers, str) else vectors
@@ -149,7 +152,7 @@ class Model:
         """Yields natural-log probabilities, forward then backward, for each list of tokens in turn.
 
         Entry i scores token i, and the last entry scores the closing marker. A token outside the
-        vocabulary is scored as `<UNK>`. An empty sentence has no entries.
+        vocabulary is scored as `<UNK>`, which is cheap, so rank sentences by `score_sentences`.
         """
         require_choice("state", state, ("warm", "zero"))
         refuse_forked_process()
@@ -157,11 +160,27 @@ class Model:
 
         def scores(block: list[list[str]]) -> Iterator[np.ndarray]:
             text = Sentences.of(block)
-            for entries in scorer.log_probabilities(text, target_ids(vocabulary, text), state):
-                yield self._finite(entries) if entries.shape[1] > 1 else entries[:, :0]
+            entries = scorer.log_probabilities(text, target_ids(vocabulary, text), state)
+            return map(self._finite, entries)
 
         blocks = self._blocks(checked_sentences(sentences))
         return (one for block in blocks for one in scores(block))
+
+    def score_sentences(
+        self, sentences: Iterable[Sequence[str]], state: Start = "warm"
+    ) -> Iterator[SentenceScore]:
+        """Yields a score for each list of tokens, in which an unknown word pays for its spelling.
+
+        >>> hypotheses = [["the", "state", "of", "the", "Union"], ["zxqv", "wlkj", "qpmz", "vb"]]
+        >>> best = max(model.score_sentences(hypotheses), key=lambda x: x.log_probability)
+        """
+        to_score, to_keep = itertools.tee(checked_sentences(sentences))
+        scores = self.score(to_score, state)
+        vocabulary, _ = self._scoring
+        return (
+            SentenceScore.of(tokens, entries, vocabulary, self._spelling)
+            for entries, tokens in zip(scores, to_keep, strict=True)
+        )
 
     def evaluate(
         self,
@@ -193,6 +212,11 @@ class Model:
         full_softmax = FullSoftmax(softmax, table, self.reader.compute)
         return vocabulary, Scorer(self.reader, full_softmax, self.stored.trained_in_order)
 
+    @cached_property
+    def _spelling(self) -> SpellingModel:
+        vocabulary, _ = self._scoring
+        return SpellingModel(vocabulary.words)
+
     def _finite(self, results: np.ndarray) -> np.ndarray:
         if not np.isfinite(results).all():
             raise BilmError(
@@ -223,11 +247,10 @@ class Model:
         vectors = np.empty((len(layers), text.words, 2, self.dim // 2), np.float32)
         for window in self.reader.read(Lanes.packed(text), state):
             words = window.place > 0
-            sentence, place = window.sentence[words], window.place[words]
-            forward, backward = (
-                text.offsets[sentence] + place - 1,
-                text.offsets[sentence + 1] - place,
-            )
+            sentence = window.sentence[words]
+            place = window.place[words]
+            forward = text.offsets[sentence] + place - 1
+            backward = text.offsets[sentence + 1] - place
             for into, layer in zip(vectors, layers, strict=True):
                 into[forward, 0], into[backward, 1] = window.layers[layer][:, words]
         return np.split(vectors.reshape(len(layers), -1, self.dim), text.offsets[1:-1], axis=1)
@@ -279,6 +302,7 @@ def _within_budget(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
         size += len(sentence) + 1
         if size >= TOKEN_BUDGET:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
