@@ -23,8 +23,11 @@ from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats.hdf5_writer import create_hdf5
 
 POOLED_DATASET = "sentences"
-PART_BYTES, PART_SECONDS = 128 << 20, 30
-_JOB, _PART, _DRAFT = r"[0-9a-f]{64}", r"\d{12}-\d{12}\.npz", r"draft|joined\.hdf5"
+PART_BYTES = 128 << 20
+PART_SECONDS = 30
+_JOB = r"[0-9a-f]{64}"
+_PART = r"\d{12}-\d{12}\.npz"
+_DRAFT = r"draft|joined\.hdf5"
 
 
 class Line(NamedTuple):
@@ -62,9 +65,12 @@ class VectorFile:
             self._lock.acquire()
         except Timeout:
             raise BilmError(f"Another job is writing {path}. Choose another --out.") from None
+        if path.exists():  # another job has finished it since this one began
+            self._release(keep_parts=bool(names))
+            refuse_finished(path)
         found = sorted(x for x in self._folder.iterdir() if re.fullmatch(_PART, x.name))
         if found and not (self._folder / job).exists():
-            self._lock.release()
+            self._release(keep_parts=True)
             raise BilmError(
                 f"{self._folder} holds unfinished work for another model, text or options. "
                 "Finish that job, remove the folder, or choose another --out."
@@ -82,7 +88,8 @@ class VectorFile:
         self.lines = _span(self._parts[-1])[1] if self._parts else 0
         self.bytes_written = sum(part.stat().st_size for part in self._parts)
         self._waiting: list[np.ndarray] = []
-        self._waiting_bytes, self._flushed_at = 0, time.monotonic()
+        self._waiting_bytes = 0
+        self._flushed_at = time.monotonic()
 
     def append(self, vectors: np.ndarray) -> None:
         self._waiting.append(vectors)
@@ -96,18 +103,23 @@ class VectorFile:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
+        is_joined = False
         try:
             if kind is None or not issubclass(kind, OSError):
                 self._flush()
             if kind is None:
                 self._join()
+                is_joined = True
         finally:
             self._remove(_DRAFT)
-            self._lock.release()
-        if kind is None or not self._parts:
+            self._release(keep_parts=bool(self._parts) and not is_joined)
+
+    def _release(self, *, keep_parts: bool) -> None:
+        if not keep_parts:
             self._remove(f"{_PART}|{_JOB}|lock")
-            if not any(self._folder.iterdir()):
-                self._folder.rmdir()
+        self._lock.release()
+        if not any(self._folder.iterdir()):
+            self._folder.rmdir()
 
     def _flush(self) -> None:
         # They are taken first, or an interrupt below could have them written twice.
@@ -130,7 +142,8 @@ class VectorFile:
         self._flushed_at = time.monotonic()
 
     def _join(self) -> None:
-        draft, (sample, rows, attributes, lines) = self._folder / "joined.hdf5", self._contents
+        draft = self._folder / "joined.hdf5"
+        sample, rows, attributes, lines = self._contents
         with create_hdf5(draft) as (file, check):
             file.attrs.update(attributes)
             if rows is not None:
@@ -150,6 +163,7 @@ class VectorFile:
                     written = file.create_dataset(str(number), data=x).attrs
                     written.update({"tokens": _json(line)} | ({"id": line.id} if line.id else {}))
                     check()
+        refuse_finished(self._path)
         draft.replace(self._path)
 
     def _read(self, part: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -167,6 +181,11 @@ class VectorFile:
         for entry in self._folder.iterdir():
             if re.fullmatch(pattern, entry.name):
                 entry.unlink()
+
+
+def refuse_finished(path: Path) -> None:
+    if path.exists():
+        raise BilmError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
 def _label_rows(file: h5py.File, span: slice, lines: list[Line], check: Callable[[], None]) -> None:

@@ -11,14 +11,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import IO
 
 from tqdm import tqdm
 
 from bilm_jax.errors import BilmError
-from bilm_jax.formats.vector_file import Contents, Line, VectorFile
+from bilm_jax.formats.vector_file import Contents, Line, VectorFile, refuse_finished
 from bilm_jax.inference.model import TOKEN_BUDGET, Layers, Model, Pool, Start, check_length
 from bilm_jax.io.manifests import digest
-from bilm_jax.io.paths import PathLike, is_remote, locate, sha256
+from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text.sources import Source, names, read_all
 from bilm_jax.text.tokenizers import Tokens
 
@@ -40,19 +41,26 @@ class _Snapshot:
     changes while the job runs cannot put one line's tokens on another's vectors. It also finds
     a bad line before any time is spent on the others."""
 
-    def __init__(self, path: Path, model: Model, sources: Sequence[Source], by_word: bool) -> None:
-        self.path = path
+    def __init__(
+        self, scratch: IO[bytes], model: Model, sources: Sequence[Source], pool: Pool | None
+    ) -> None:
+        self._scratch = scratch
         self.line_count = 0
         self.token_count = 0
-        with path.open("w", encoding="utf-8") as file:
-            for text in itertools.chain.from_iterable(read_all(sources)):
-                tokens = model.tokenize(text)
-                self.line_count += 1
-                self.token_count += len(tokens)
-                check_length(len(tokens), f"{names(sources)}: line {self.line_count}")
-                words = text.split() if by_word else None
-                name = text.id if isinstance(text, Tokens) else None
-                print(json.dumps([tokens, words, name], ensure_ascii=False), file=file)
+        checksum = hashlib.sha256()
+        by_word = pool == "words" and model.stored.tokenizer.kind == "sentencepiece"
+        for text in itertools.chain.from_iterable(read_all(sources)):
+            tokens = model.tokenize(text)
+            self.line_count += 1
+            self.token_count += len(tokens)
+            check_length(len(tokens), f"{names(sources)}: line {self.line_count}")
+            words = text.split() if by_word else None
+            name = text.id if isinstance(text, Tokens) else None
+            row = f"{json.dumps([tokens, words, name], ensure_ascii=False)}\n".encode()
+            scratch.write(row)
+            checksum.update(row)
+        self.size = scratch.tell()
+        self.sha256 = checksum.hexdigest()
 
     def sentences(self) -> Iterator[list[str]]:
         """Yields what the model reads."""
@@ -64,8 +72,9 @@ class _Snapshot:
             yield Line(tokens if words is None else words, name)
 
     def _rows(self) -> Iterator[tuple[list[str], list[str] | None, str | None]]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        """Only one reading can be under way at a time."""
+        self._scratch.seek(0)
+        yield from map(json.loads, self._scratch)
 
 
 def embed_to_file(
@@ -75,16 +84,14 @@ def embed_to_file(
     path = Path(locate(out))
     if is_remote(out) or path.suffix.lower() not in (".hdf5", ".h5"):
         raise BilmError(f"--out {out}: name a local file that ends in .hdf5.")
-    if path.exists():
-        raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
+    refuse_finished(path)
     (sample,) = model.iter_embed([["a"]], **asdict(options))
     pooled = options.pool in ("mean", "max")
-    by_word = options.pool == "words" and model.stored.tokenizer.kind == "sentencepiece"
 
-    with tempfile.TemporaryDirectory() as scratch:
-        text = _Snapshot(Path(scratch, "text"), model, sources, by_word)
+    with tempfile.TemporaryFile() as scratch:  # which has no name, so even a kill leaves nothing
+        text = _Snapshot(scratch, model, sources, options.pool)
         lines = text.line_count
-        size = 2 * text.path.stat().st_size  # the file keeps the tokens
+        size = 2 * text.size  # the file keeps the tokens
         if pooled:
             size += lines * sample.nbytes
         else:
@@ -128,7 +135,7 @@ def _job_digest(model: Model, text: _Snapshot, options: EmbedOptions) -> str:
     arrays = stored.weights | stored.start
     return digest(
         {
-            "text": sha256(text.path),
+            "text": text.sha256,
             "options": asdict(options),
             "precision": model.precision,
             "architecture": stored.config.model_dump(mode="json"),

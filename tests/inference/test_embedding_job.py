@@ -1,5 +1,6 @@
 import json
 import shutil
+import tempfile
 from types import SimpleNamespace
 
 import h5py
@@ -8,6 +9,7 @@ import pytest
 
 import bilm_jax
 from bilm_jax.formats import vector_file
+from bilm_jax.inference import embedding_job
 from tests import reference, tiny
 
 
@@ -17,7 +19,7 @@ def test_blank_lines_keep_their_numbers(bilm, reference_export, tmp_path):
     with h5py.File(tmp_path / "out.hdf5") as file:
         assert [file[str(i)].shape for i in range(len(file))] == [(3, n, 16) for n in (0, 2, 0, 1)]
     lines = map(json.loads, bilm("score", reference_export, tmp_path / "text").out.splitlines())
-    assert [len(line["backward"]) for line in lines] == [0, 3, 0, 2]
+    assert [len(line["backward"]) for line in lines] == [1, 3, 1, 2]
 
 
 @pytest.mark.parametrize("pool", [[], ["--pool", "mean", "--layers", "1,2", "--dtype", "float16"]])
@@ -148,6 +150,32 @@ def test_only_its_own_files_are_ever_removed(bilm, reference_export, tmp_path):
     command = "embed", reference_export, reference.HELDOUT, "--out", tmp_path / "out.hdf5"
     bilm(*command).refuses("is in the way")
     assert [(x.name, x.read_text()) for x in folder.iterdir()] == [("draft", "mine")]
+
+
+@pytest.mark.parametrize("moment", ["_job_digest", "_check_disk"])
+def test_a_file_that_appears_meanwhile_is_not_replaced(
+    moment, bilm, reference_export, tmp_path, monkeypatch
+):
+    """The first moment comes before the job has its lock, and the second after."""
+    out = tmp_path / "out.hdf5"
+    honest = getattr(embedding_job, moment)
+    monkeypatch.setattr(
+        embedding_job, moment, lambda *x: out.write_text("the other's") and honest(*x)
+    )
+    bilm("embed", reference_export, reference.HELDOUT, "--out", out).refuses("already exists")
+    assert out.read_text() == "the other's"
+    assert (tmp_path / "out.hdf5.partial").exists() == (moment == "_check_disk")  # its vectors
+
+
+def test_the_text_never_has_a_name_that_a_kill_could_leave(
+    bilm, reference_export, tmp_path, monkeypatch
+):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    seen = []
+    monkeypatch.setattr(embedding_job, "_check_disk", lambda *_: seen.append([*scratch.iterdir()]))
+    bilm("embed", reference_export, reference.HELDOUT, "--out", tmp_path / "out.hdf5")
+    assert seen == [[]]
 
 
 def test_mistakes_come_before_any_work(bilm, reference_export, tmp_path, monkeypatch):
