@@ -1,4 +1,4 @@
-"""Models that are not local files yet: published names, URLs, the Hub, gs:// folders and zips."""
+"""Models that are not local files yet: published names, URLs, the Hub, buckets and zips."""
 
 import hashlib
 import os
@@ -53,7 +53,7 @@ def fetch_url(url: str) -> tuple[Path, Path | None]:
 
 
 def _fetch_remote(path: epath.Path) -> Path:
-    """A cached copy of a gs:// file, or of the files directly in a gs:// folder."""
+    """A cached copy of a bucket's file, or of the files directly in one of its folders."""
     files = [x for x in list_folder(path) if not x.is_dir()] if path.is_dir() else [path]
     stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])
 

@@ -13,8 +13,8 @@ from bilm_jax.formats import hdf5, native
 from bilm_jax.formats.stored_model import Arrays, StoredModel
 from bilm_jax.inference import word2vec
 from bilm_jax.inference.model import Model, Start, load
-from bilm_jax.inference.model_card import model_card
-from bilm_jax.inference.zero_start import zero_start_cost
+from bilm_jax.inference.model_card import model_card, public_history
+from bilm_jax.inference.zero_start import refuse_if_ruined, zero_start_cost
 from bilm_jax.io.folders import new_folder
 from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.text.passage import warm_passage
@@ -31,7 +31,8 @@ _LAST_FILES = {
     "word2vec": word2vec.VECTORS_FILE,
 }
 _TASK_MANIFEST = "task.json"
-_ONNX_TOLERANCE, _INT8_COSINE = 1e-4, 0.99
+_ONNX_TOLERANCE = 1e-4
+_INT8_COSINE = 0.99
 _SAMPLE = [["A", "naïve", "test", "of", "this", "export", "."], ["Yes"]]
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def export(
             f"{loaded.stored.name} is a task model, and only its biLM is exported, without the "
             "task's layers or any LoRA adapters. To share the task model, copy its folder."
         )
-    _write(loaded, out, format, softmax, state, quantize is not None, listed)
+    _write(loaded, out, format, softmax=softmax, state=state, int8=bool(quantize), words=listed)
     return Export(str(locate(out)), loaded.stored.name)
 
 
@@ -95,14 +96,18 @@ def _write(
     loaded: Model,
     out: PathLike,
     kind: Format,
+    *,
     softmax: bool,
     state: Start,
     int8: bool,
     words: list[str] | None,
 ) -> None:
-    model, notes = loaded.stored, {"Format": str(kind)}
+    model = replace(loaded.stored, history=public_history(loaded.stored.history))
+    notes = {"Format": str(kind)}
     loaded.embed(_SAMPLE)  # which refuses a model whose vectors are not finite
     cost = zero_start_cost(loaded) if kind == "hdf5" else None
+    if cost:
+        refuse_if_ruined(model, cost)
     keep = softmax and kind == "native" and model.read_softmax
     model = replace(model, read_softmax=cache(model.softmax) if keep else None)
     with new_folder(out, _LAST_FILES[kind]) as folder:
@@ -120,12 +125,6 @@ def _write(
         if cost:
             notes["From a zero state, as in bilm-tf and AllenNLP"] = str(cost)
         (folder / "README.md").write_text(model_card(model, kind, notes), "utf-8")
-    if cost and cost.is_large:
-        log.warning(
-            f"bilm-tf and AllenNLP start from a zero state, which suits this model badly: {cost}. "
-            "bilm-jax and its ONNX export are not affected. For those other readers, branch the "
-            "run for a few hundred steps with --set train.state_resets=0.05, and export that."
-        )
 
 
 def _export_onnx(loaded: Model, folder: Path, state: Start, int8: bool) -> dict[str, str]:
@@ -136,7 +135,8 @@ def _export_onnx(loaded: Model, folder: Path, state: Start, int8: bool) -> dict[
         from bilm_jax.formats.onnx import MODEL_FILE, quantize, write_onnx
     except ImportError as error:
         raise BilmError(f"Exporting to ONNX needs the `onnx` extra: {error}") from None
-    model, sentences = loaded.stored, _SAMPLE + warm_passage(loaded.stored.tokenizer)
+    model = loaded.stored
+    sentences = _SAMPLE + warm_passage(model.tokenizer)
     ours = np.concatenate(loaded.embed(sentences, state), axis=1)
 
     def theirs() -> np.ndarray:
@@ -168,7 +168,8 @@ def _compare(source: StoredModel, copy: StoredModel) -> None:
     same &= _same_bits(source.weights, copy.weights) and _same_bits(source.start, copy.start)
     if source.read_softmax:
         assert copy.read_softmax
-        (words, table), (copied_words, copied_table) = source.read_softmax(), copy.read_softmax()
+        words, table = source.read_softmax()
+        copied_words, copied_table = copy.read_softmax()
         same &= words.words == copied_words.words and _same_bits(table, copied_table)
     if not same:
         raise RuntimeError(f"The export of {source.name} read back differently, and was not kept.")

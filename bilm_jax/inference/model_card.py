@@ -1,5 +1,6 @@
 """An export's README.md, which the Hugging Face Hub shows as its model card."""
 
+import copy
 import json
 from importlib.metadata import version
 from typing import Any
@@ -33,11 +34,30 @@ _TOKENS = {
     "sentencepiece": "The model reads the pieces of the SentencePiece model in this folder.",
 }
 _UNKNOWN = "not recorded"
+_OF_DENSE_WEIGHTS = {
+    "name",
+    "betas",
+    "character_boost",
+    "momentum",
+    "orthogonalize",
+    "weight_decay",
+}
+
+
+def public_history(history: History) -> History:
+    """Exports are published, so they leave out the address of the run's mirror, and the query of
+    an ancestor's URL, which may hold a credential."""
+    public = copy.deepcopy(history)
+    if isinstance(checkpoint := public.get("config", {}).get("checkpoint"), dict):
+        checkpoint.pop("mirror", None)
+    for ancestor in public.get("lineage", []):
+        ancestor["name"] = ancestor["name"].partition("?")[0]
+    return public
 
 
 def model_card(model: StoredModel, format: str, notes: dict[str, str]) -> str:
     """`notes` are entries that depend on the export's format."""
-    config = model.history.get("config") or {"model": model.config.model_dump(mode="json")}
+    config = _settings_in_effect(model)
     settings = ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in config.items())
     sections = [
         _HEADER,
@@ -51,6 +71,15 @@ def model_card(model: StoredModel, format: str, notes: dict[str, str]) -> str:
         f"## Config\n\n```json\n{{\n{settings}\n}}\n```\n",
     ]
     return "\n".join(sections)
+
+
+def _settings_in_effect(model: StoredModel) -> dict[str, object]:
+    config = model.history.get("config") or {"model": model.config.model_dump(mode="json")}
+    optimizer = config.get("optimizer")
+    if not (model.history.get("custom_optimizer") and isinstance(optimizer, dict)):
+        return config
+    unused = _OF_DENSE_WEIGHTS | ({"learning_rate"} if optimizer["table_learning_rate"] else set())
+    return config | {"optimizer": {key: x for key, x in optimizer.items() if key not in unused}}
 
 
 def _summary(model: StoredModel, format: str) -> dict[str, str]:
@@ -81,6 +110,11 @@ def _training(history: History) -> dict[str, str]:
         "Steps": f"{history['step']:,}" if "step" in history else _UNKNOWN,
         "Tokens seen": _tokens_seen(history),
     }
+    if history.get("custom_optimizer"):
+        entries["Optimiser"] = (
+            "the user's own Optax optimiser, whose settings are not recorded. The config's "
+            "`optimizer` applied only to the softmax and to the clipping of gradients"
+        )
     if corpus := history.get("corpus"):
         sizes = "{words:,} words, with a vocabulary of {vocabulary:,}".format(**corpus["report"])
         entries["Corpus"] = f"{_quoted(corpus['name'])}: {sizes}"
@@ -139,6 +173,8 @@ def _perplexity(history: History) -> str:
             "{heldout_sentences:,} sentences and {heldout_words:,} words, of which "
             "{heldout_oov_rate:.2%} are outside the vocabulary"
         ).format(**report)
+    if repeated := report.get("heldout_in_training"):
+        entries["Overlap"] = f"{repeated:,} of those sentences also occur in the training text"
     limit = flatten(history.get("config", {})).get("eval.max_targets")
     if limit:
         entries["Method"] += f". At most the first {limit:,} targets are scored"

@@ -41,6 +41,27 @@ def test_it_says_what_the_model_saw_and_how_it_was_measured(trained, tmp_path):
         assert str(reference.FOLDER) not in (tmp_path / "second" / name).read_text()
 
 
+def card_with(history, run, out):
+    stored = bilm_jax.load(run).stored
+    tiny.export(replace(stored, history=stored.history | history), out, "native")
+    return card(out)
+
+
+def test_it_names_no_optimiser_that_did_not_train_the_model(trained, tmp_path):
+    config = bilm_jax.load_config(trained, {"optimizer.name": "muon"}).model_dump(mode="json")
+    assert "muon" in card_with({"config": config}, trained, tmp_path / "built-in")
+    own = card_with({"config": config, "custom_optimizer": True}, trained, tmp_path / "own")
+    assert "own Optax optimiser" in own and "muon" not in own.lower() and "momentum" not in own
+
+
+def test_an_export_holds_no_private_address(trained, tmp_path):
+    config = bilm_jax.load_config(trained, {"checkpoint.mirror": "s3://secret/run"})
+    lineage = [{"name": "weights.hdf5?signature=secret", "step": None, "taken": "weights"}]
+    history = {"config": config.model_dump(mode="json"), "lineage": lineage}
+    assert "`weights.hdf5`" in card_with(history, trained, tmp_path)
+    assert not [file for file in tmp_path.iterdir() if b"secret" in file.read_bytes()]
+
+
 def test_an_older_export_says_what_can_be_known(tmp_path):
     old = tiny.FIXTURES / "format-1/native"
     history = json.loads((old / "model.json").read_text())["history"]

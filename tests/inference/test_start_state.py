@@ -53,12 +53,17 @@ def test_training_and_evaluation_start_from_a_state_that_training_reached(astray
 
 
 @pytest.mark.parametrize("kind", ["native", "hdf5"])
-def test_an_export_keeps_that_state_and_a_sentence_still_stands_alone(astray, tmp_path, kind):
-    bilm_jax.export(astray, tmp_path / "out", format=kind)
-    together = bilm_jax.load(astray).embed(SENTENCES)
-    for sentence, expected in zip(SENTENCES, together, strict=True):
-        (alone,) = bilm_jax.load(tmp_path / "out").embed([sentence])
-        np.testing.assert_allclose(alone, expected, atol=1e-5)
+def test_an_export_keeps_that_state_and_a_sentence_still_stands_alone(
+    astray, trained, tmp_path, kind
+):
+    run = astray if kind == "native" else trained
+    bilm_jax.export(run, tmp_path / "out", format=kind)
+    model = bilm_jax.load(run)
+    exported = bilm_jax.load(tmp_path / "out")
+    tiny.assert_same_bits(exported.stored.start, model.stored.start)
+    for sentence, expected in zip(SENTENCES, model.embed(SENTENCES), strict=True):
+        np.testing.assert_allclose(exported.embed([sentence])[0], expected, atol=1e-5)
+    assert kind == "native" or "times as high" in (tmp_path / "out/README.md").read_text()
 
 
 def test_onnx_and_pytorch_start_from_it_too(astray, tmp_path):
@@ -78,13 +83,22 @@ def test_onnx_and_pytorch_start_from_it_too(astray, tmp_path):
     np.testing.assert_allclose(layers[0].numpy(), expected, atol=1e-4)
 
 
-def test_an_hdf5_export_says_what_zeros_cost_and_warns_only_if_it_is_much(
-    astray, trained, bilm, tmp_path
+def test_an_hdf5_export_that_zeros_would_ruin_is_refused_with_its_remedy(
+    astray, corpus, bilm, tmp_path, monkeypatch
 ):
-    for run, warned in ((astray, True), (trained, False)):
-        result = bilm("export", run, "--format", "hdf5", "--out", out := tmp_path / str(warned))
-        assert result.code == 0 and ("train.state_resets" in result.err) == warned
-        assert "times as high" in (out / "README.md").read_text()
+    monkeypatch.chdir(corpus.parent)
+    result = bilm("export", astray, "--format", "hdf5", "--out", tmp_path / "out")
+    result.refuses("zero state", "times as high")
+    assert not any(tmp_path.iterdir())
+    rarely = (f"--set={section}.every_steps=1000" for section in ("log", "eval", "checkpoint"))
+    assert bilm(*tiny.printed_command(result.err), *rarely).code == 0
+    assert (
+        bilm("export", f"{astray}-resets", "--format", "hdf5", "--out", tmp_path / "out").code == 0
+    )
+
+    native = astray.parent / "model"
+    result = bilm("export", native, "--format", "hdf5", "--out", tmp_path / "other")
+    result.refuses(f"--init-from={native}", f"--data={corpus}", "train.state_resets")
 
 
 def test_a_run_of_format_1_still_starts_from_zeros_after_it_resumes(bilm, tmp_path):

@@ -33,10 +33,6 @@ __all__ = [
     "remove_sentence_boundaries",
 ]
 
-# Users' pickles name these two classes so.
-_BiLM = _ElmoBiLm
-_ScalarMix = ScalarMix
-
 # AllenNLP's modules, each after its parent, and the names that they have here.
 _MODULES = {
     "allennlp": [],
