@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c" * 40
-_ROUTE = r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
+_REPOSITORY = r"(?:/api(?:/models)?)?/((?:datasets/)?[^/]+/[^/]+)"
+_ROUTE = _REPOSITORY + r"(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -21,9 +22,11 @@ class _Handler(BaseHTTPRequestHandler):
         name, action, revision, inside = route.groups()
         if self.server.is_down:
             return self.answer(503)
+        if self.server.login_page:
+            return self.answer(200, self.server.login_page)
         if not (folder := self.server.folder / name).is_dir():
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        if revision not in ("main", COMMIT):
+        if revision not in (None, "main", COMMIT):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         paths = (x for x in folder.rglob("*") if x.is_file())
         files = {str(x.relative_to(folder)): x.read_bytes() for x in paths}
@@ -53,10 +56,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves `folder/OWNER/NAME`."""
+    """Serves `folder/OWNER/NAME` and `folder/datasets/OWNER/NAME`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.served, self.is_down = None, set(), False
+        self.folder = None
+        self.served = set()
+        self.is_down = False
+        self.login_page = None  # what a proxy may send in the Hub's place
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()

@@ -3,11 +3,11 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import bilm_jax
 from bilm_jax.runtime.devices import use_compilation_cache
-from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.reader import Format, ReadOptions
 
 if TYPE_CHECKING:
     from bilm_jax.inference.model import Model, Precision
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
-TEXT_HELP = "a file, folder, glob, - for standard input, tfds:NAME[/SPLIT] or benchmark:lm1b"
+TEXT_HELP = (
+    "a file, folder, glob, - for standard input, hf://datasets/OWNER/NAME/PATH, tfds:NAME[/SPLIT] "
+    "or benchmark:lm1b"
+)
 
 
 def add_command(
@@ -66,17 +69,37 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of every command that reads text or labelled files."""
     add_encoding(parser)
     parser.add_argument(
-        "--text-field", default="text", metavar="NAME", help="in JSON Lines, CSV, TSV and TFDS"
+        "--input-format",
+        choices=get_args(Format),
+        metavar="NAME",
+        help=f"{', '.join(get_args(Format))} (default: told by each file's name and start)",
     )
+    parser.add_argument(
+        "--skip-bad-rows", action="store_true", help="count them and go on (default: refuse one)"
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    add_file_flags(parser)
+    parser.add_argument(
+        "--text-field", default="text", metavar="NAME|N", help="the column of a table or a dataset"
+    )
+
+
+def reading_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of `add_reading` or `add_file_flags`, as keyword arguments."""
+    names = "encoding", "text_field", "input_format", "skip_bad_rows"
+    return options(arguments, *(name for name in names if name in arguments))
 
 
 def sources(texts: Sequence[str], arguments: argparse.Namespace) -> "list[Source]":
     from bilm_jax.text.sources import find_sources
 
-    return find_sources(texts, ReadOptions(arguments.encoding, arguments.text_field))
+    return find_sources(texts, ReadOptions(**reading_flags(arguments)))
 
 
 def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:

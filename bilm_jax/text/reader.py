@@ -1,18 +1,18 @@
-"""The one reader of text: bytes in, blocks of lines out."""
+"""Decompressing and decoding: bytes in, blocks of lines out."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
 import sys
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal, get_args
 
-from bilm_jax.errors import BilmError
+from isal import isal_zlib
+from xopen import xopen
+
+from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.io.placeholders import HEAD_BYTES, refuse_placeholder
 
@@ -21,17 +21,19 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_LINE_CHARACTERS = 32_000_000
-MAX_WHOLE_LINES, MAX_WHOLE_CHARACTERS = 10_000_000, 300_000_000
-BLOCK_CHARACTERS = 4_000_000
+Format = Literal[
+    "text", "csv", "tsv", "jsonl", "json", "parquet", "arrow", "conll", "conllu", "fasta",
+    "label-first", "label-last",
+]  # fmt: skip
 
-_DECOMPRESSORS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
-}
-COMPRESSED = b"|".join(_DECOMPRESSORS)
+MAX_LINE_CHARACTERS = 32_000_000
+MAX_KEPT_LINES = 10_000_000
+MAX_KEPT_CHARACTERS = 300_000_000
+BLOCK_CHARACTERS = 4_000_000
+COMPRESSED = rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ\x00|\x28\xb5\x2f\xfd"
+
+_SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # pzstd starts with one, which xopen does not know
+_DAMAGE = (EOFError, OSError, UnicodeError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -44,12 +46,19 @@ _UNDECODABLE = "\udc80"
 codecs.register_error("bilm-mark", lambda error: (_UNDECODABLE, error.end))
 
 
+class EncodingError(BilmError):
+    """A file is not in the encoding that it was read with."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     encoding: str = "utf-8"
     text_field: str = "text"
+    input_format: Format | None = None
+    skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
+        require_choice("input_format", self.input_format, (None, *get_args(Format)))
         try:
             "a".encode(self.encoding)
         except (LookupError, ValueError):
@@ -58,36 +67,42 @@ class ReadOptions:
             ) from None
 
 
-def read_lines(file: IO[bytes], name: str, encoding: str) -> Iterator[list[str]]:
+def read_lines(stream: io.BufferedReader, name: str, encoding: str) -> Iterator[list[str]]:
     """Only LF, CRLF and CR end a line. Compression and byte-order marks are told by content."""
     try:
-        stream = _buffered(file)
-        for magic, decompress in _DECOMPRESSORS.items():
-            if re.match(magic, stream.peek(10)):
-                stream = _buffered(decompress(stream))
-                break
+        compression = "zst" if re.match(_SKIPPABLE_FRAME, stream.peek(4)) else None
+        stream = peekable(xopen(stream, "rb", threads=0, format=compression))
         refuse_placeholder(head := stream.peek(HEAD_BYTES), name)
         if head[257:262] == b"ustar" and b"\0" in head:
             raise BilmError(f"{name} is a tar archive. Unpack it, and name the folder.")
         encoding = next((e for m, e in _BYTE_ORDER_MARKS.items() if head.startswith(m)), encoding)
         yield from _split(io.TextIOWrapper(stream, encoding, "bilm-mark"), name)
-    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except _DAMAGE as error:
         raise BilmError(f"{name} cannot be read; it may be cut short or damaged: {error}") from None
 
 
 def read_whole(path: PathLike, encoding: str) -> list[str]:
-    """All lines of a file that must fit in memory."""
-    blocks, lines, characters = [], 0, 0
     with locate(path).open("rb") as file:
-        for block in read_lines(file, str(path), encoding):
-            blocks.append("\n".join(block))  # a list of short lines takes many times the memory
-            lines, characters = lines + len(block), characters + len(blocks[-1])
-            if lines > MAX_WHOLE_LINES or characters > MAX_WHOLE_CHARACTERS:
-                raise BilmError(
-                    f"{path} is over the limit for a file of this kind: {MAX_WHOLE_LINES:,} lines "
-                    f"or {MAX_WHOLE_CHARACTERS:,} characters."
-                )
-    return [line for block in blocks for line in block.split("\n")]
+        return all_lines(read_lines(peekable(file), str(path), encoding), str(path))
+
+
+def all_lines(blocks: Iterable[list[str]], name: str) -> list[str]:
+    """All lines of a file that must fit in memory."""
+    joined = []
+    lines = 0
+    for block in blocks:
+        joined.append("\n".join(block))  # a list of short lines takes many times the memory
+        lines += len(block)
+        check_kept(name, lines, sum(map(len, joined)))
+    return [line for block in joined for line in block.split("\n")]
+
+
+def check_kept(name: str, lines: int, characters: int) -> None:
+    if lines > MAX_KEPT_LINES or characters > MAX_KEPT_CHARACTERS:
+        raise BilmError(
+            f"{name} is over the limit for a file that is kept whole: {MAX_KEPT_LINES:,} lines, "
+            f"or {MAX_KEPT_CHARACTERS:,} characters in the columns that are read."
+        )
 
 
 class _Whole(io.RawIOBase):
@@ -105,7 +120,7 @@ class _Whole(io.RawIOBase):
         return len(data)
 
 
-def _buffered(file: IO[bytes]) -> io.BufferedReader:
+def peekable(file: IO[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_Whole(file), 1 << 20)
 
 
@@ -125,9 +140,9 @@ def _split(text: io.TextIOWrapper, name: str) -> Iterator[list[str]]:
                 "byte-order mark, pass --encoding utf-16-le."
             )
         if _UNDECODABLE in block:
-            raise BilmError(
+            raise EncodingError(
                 f"{name}, line {_line_of(block, _UNDECODABLE, number)}: not valid {text.encoding}. "
-                "Name the file's encoding with --encoding, such as --encoding cp1252."
+                f"Convert this file, as with `iconv -f cp1252 -t {text.encoding}`."
             )
         # Files joined with `cat` keep their byte-order marks, each at the start of a line.
         block = block.removeprefix("\ufeff").replace("\n\ufeff", "\n")

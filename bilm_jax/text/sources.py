@@ -1,30 +1,44 @@
-"""What a TEXT argument names: a file, a folder, a glob, standard input or a dataset."""
+"""What a TEXT argument names: files, standard input, a dataset, or an iterable in Python."""
 
-import glob
+import itertools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Any, Protocol
 
-from bilm_jax.errors import BilmError
+from bilm_jax.errors import BilmError, require_paths
 from bilm_jax.io.paths import PathLike, is_remote, locate
-from bilm_jax.text import benchmark
-from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.records import read_records
+from bilm_jax.text import benchmark, hub
+from bilm_jax.text.listing import list_files, matching
+from bilm_jax.text.markers import without_markers
+from bilm_jax.text.reader import EncodingError, ReadOptions
+from bilm_jax.text.reading.columns import Schema, text_role
+from bilm_jax.text.reading.objects import read_objects
+from bilm_jax.text.reading.opening import table_of_file, table_of_lines
+from bilm_jax.text.reading.table import SAMPLE_RECORDS, Lines, Origin, Table, as_string
+from bilm_jax.text.reading.texts import read_texts
 
-Texts = PathLike | Sequence[PathLike]
+Texts = PathLike | Sequence[PathLike] | Iterable[str] | Iterable[Mapping[str, Any]]
+"""A list or tuple of strings names sources. Any other iterable holds the texts or records."""
+Open = Callable[[Schema], AbstractContextManager[Table]]
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
+    open: Open
     read: Callable[[], Iterator[list[str]]]
-    """Yields blocks of records. A record is a line, or a dataset's text, which may have several."""
+    """Yields blocks of texts. A text is a line, or a record's field, which may have several."""
     repeatable: bool = True
+    path: str | None = None
+    """Where the file is, on a disk, in a bucket or on the Hub. Other sources have none."""
+    is_named: bool = True
+    """Whether the user named it, and not only its folder or a glob."""
 
 
 class Named(Protocol):
@@ -33,42 +47,48 @@ class Named(Protocol):
 
 
 def as_list(texts: Texts) -> list[str]:
-    return [os.fspath(x) for x in ([texts] if isinstance(texts, str | os.PathLike) else texts)]
+    """The names in `texts`. An iterable of texts or records has none."""
+    if _holds_data(texts):
+        return []
+    listed: list[Any] = list(texts) if isinstance(texts, list | tuple) else [texts]
+    for name in listed:
+        require_paths(**{"A source": name})
+    return [os.fspath(name) for name in listed]
 
 
 def find_sources(
     texts: Texts, options: ReadOptions, benchmark_part: str = "heldout"
 ) -> list[Source]:
     """Checks that everything named exists before anything is read. A file counts once."""
+    if _holds_data(texts):
+        return [_iterable_source(texts, options)]
     sources: dict[str, Source] = {}
     for text in as_list(texts):
-        if text == "-":
-            read = partial(read_records, sys.stdin.buffer, "standard input", options)
-            sources[text] = Source("standard input", read, repeatable=False)
-        elif text.startswith("tfds:"):
-            from bilm_jax.text.tfds import Dataset
-
-            sources[text] = Source(text, Dataset(text, options).read)
-        else:
-            named = text.startswith(benchmark.PREFIX)
-            for file in (
-                benchmark.open_benchmark(text).shards(benchmark_part) if named else _files(text)
-            ):
-                sources.setdefault(os.path.abspath(file), file_source(file, options))
+        for source in _sources(text, options, benchmark_part):
+            key = os.path.abspath(source.path) if source.path else source.name
+            if key not in sources or source.is_named:
+                sources[key] = source
     return list(sources.values())
 
 
-def file_source(path: PathLike, options: ReadOptions) -> Source:
-    def read() -> Iterator[list[str]]:
-        with locate(path).open("rb") as file:
-            yield from read_records(file, str(path), options)
-
-    return Source(str(path), read, repeatable=is_remote(path) or os.path.isfile(path))
+def file_source(path: PathLike, options: ReadOptions, *, is_named: bool = True) -> Source:
+    source = _byte_source(str(path), lambda: locate(path).open("rb"), options, is_named=is_named)
+    return replace(source, path=str(path), repeatable=is_remote(path) or os.path.isfile(path))
 
 
 def read_all(sources: Iterable[Source]) -> Iterator[list[str]]:
     for source in sources:
         yield from source.read()
+
+
+def unmarked(sources: Iterable[Source]) -> list[Source]:
+    """The same sources, without the `<s>` and `</s>` that their lines may have."""
+
+    def read(source: Source) -> Iterator[list[str]]:
+        for block in source.read():
+            yield [without_markers(text) if ">" in text else text for text in block]
+
+    return [replace(source, read=partial(read, source)) for source in sources]
 
 
 def repeatable(sources: Sequence[Source], scratch: Path) -> list[Source]:
@@ -85,7 +105,7 @@ def repeatable(sources: Sequence[Source], scratch: Path) -> list[Source]:
             with path.open("rb") as file:
                 yield from (pickle.load(file) for _ in range(blocks))
 
-        return Source(source.name, read)
+        return replace(source, read=read, repeatable=True)
 
     return [s if s.repeatable else spooled(s, scratch / str(i)) for i, s in enumerate(sources)]
 
@@ -95,34 +115,79 @@ def names(sources: Sequence[Named]) -> str:
     return sources[0].name + more
 
 
-def _files(text: str) -> list[str]:
-    path = locate(text)
-    if is_remote(path):
-        if not path.exists() or path.is_dir():
-            raise BilmError(f"{text}: no such file. On gs://, name each file.")
-        return [text]
-    if path.is_dir():
-        files = _files_under(Path(text).expanduser())
-        if not files:
-            raise BilmError(f"{text} is a folder with no files in it.")
-        return files
-    if path.exists():
-        return [os.path.expanduser(text)]
-    if not glob.has_magic(text):
-        raise BilmError(f"{text}: no such file or folder.")
-    matches = [Path(match) for match in sorted(glob.glob(os.path.expanduser(text), recursive=True))]
-    files = [
-        f for match in matches for f in (_files_under(match) if match.is_dir() else [str(match)])
-    ]
-    if not files:
-        raise BilmError(f"{text}: no file has this name or matches it as a pattern.")
-    return files
+def _sources(text: str, options: ReadOptions, benchmark_part: str) -> Iterator[Source]:
+    if text == "-":
+        source = _byte_source("standard input", partial(nullcontext, sys.stdin.buffer), options)
+        yield replace(source, repeatable=False)
+    elif text.startswith("tfds:"):
+        from bilm_jax.text.tfds import Dataset
+
+        blocks = Dataset(text, options).read
+        origin = Origin(text, "text", options.skip_bad_rows)
+        yield Source(text, lambda schema: nullcontext(Lines(origin, blocks())), blocks)
+    elif text.startswith(benchmark.PREFIX):
+        for shard in benchmark.open_benchmark(text).shards(benchmark_part):
+            yield file_source(shard, options)
+    elif text.startswith(hub.SCHEME):
+        dataset, pattern = hub.open_dataset(text)
+        for file in matching(dataset.files, pattern, text):
+            name = f"{dataset.name}/{file}"
+            source = _byte_source(name, partial(dataset.open, file), options, is_named=name == text)
+            yield replace(source, path=name)
+    else:
+        for file in list_files(text):
+            yield file_source(file, options, is_named=file == os.path.expanduser(text))
 
 
-def _files_under(folder: Path) -> list[str]:
-    """In name order, leaving out hidden files and those that file managers add."""
-    files: list[str] = []
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and path.name not in ("Thumbs.db", "desktop.ini"):
-            files += _files_under(path) if path.is_dir() else [str(path)]
-    return files
+def _byte_source(
+    name: str,
+    open_bytes: Callable[[], AbstractContextManager[IO[bytes]]],
+    options: ReadOptions,
+    *,
+    is_named: bool = True,
+) -> Source:
+    @contextmanager
+    def open_table(schema: Schema) -> Iterator[Table]:
+        try:
+            with open_bytes() as file:
+                yield table_of_file(file, name, options, schema)
+        except EncodingError as error:
+            if not is_named:  # --encoding would garble the other files of its folder
+                raise
+            raise BilmError(f"{error} If all files are like it, pass --encoding cp1252.") from None
+
+    return Source(name, open_table, partial(_texts, open_table, options), is_named=is_named)
+
+
+def _iterable_source(items: Any, options: ReadOptions) -> Source:
+    name = f"the {type(items).__name__}"
+    if hasattr(items, "columns"):  # it would yield the names of its columns
+        raise BilmError(f"Pass the records of {name}, as with `frame.to_dict('records')`.")
+    if isinstance(items, Mapping | Set):
+        raise BilmError(f"Pass texts or records in their order, such as one split, and not {name}.")
+
+    def open_table(schema: Schema) -> AbstractContextManager[Table]:
+        rest = iter(items)
+        first = list(itertools.islice(rest, 1))
+        rest = itertools.chain(first, rest)
+        if schema.label and first and isinstance(first[0], str):  # the lines of a labelled file
+            lines = (as_string(line).rstrip("\r\n") for line in rest)
+            blocks = iter(lambda: list(itertools.islice(lines, SAMPLE_RECORDS)), [])
+            return nullcontext(table_of_lines(blocks, name, options, schema))
+        return nullcontext(read_objects(Origin(name, "python", options.skip_bad_rows), rest))
+
+    read = partial(_texts, open_table, options)
+    return Source(name, open_table, read, repeatable=isinstance(items, Sized))
+
+
+def _holds_data(texts: object) -> bool:
+    if isinstance(texts, list | tuple):
+        return bool(texts) and isinstance(texts[0], Mapping)
+    is_iterable = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
+    return is_iterable and not isinstance(texts, str | bytes | os.PathLike)
+
+
+def _texts(open_table: Open, options: ReadOptions) -> Iterator[list[str]]:
+    role = text_role(options.text_field)
+    with open_table(Schema(role)) as table:
+        yield from read_texts(table, role)

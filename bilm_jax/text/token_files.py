@@ -2,10 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from bilm_jax.errors import BilmError
-from bilm_jax.text import fasta
 from bilm_jax.text.tables import Row
 from bilm_jax.text.tokenizers import Tokens
 
@@ -66,13 +65,6 @@ def without_comments(rows: list[Row], by_word: bool) -> list[Row]:
         return odd_end
 
     return [row for i, row in enumerate(rows) if i not in doubtful or not is_comment(row.cells)]
-
-
-READERS: dict[str, Callable[[Iterable[str], str], Iterator[Tokens]]] = {
-    "conllu": read_conllu,
-    "conll": read_conll,
-    **dict.fromkeys(fasta.SUFFIXES, fasta.read_fasta),
-}
 
 
 def _sentences(rows: Iterable[Row]) -> Iterator[list[Row]]:

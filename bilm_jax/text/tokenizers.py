@@ -26,17 +26,34 @@ _LOCALE = "en"  # Unicode's rules for words are the same for every script
 _RUNS = frozenset("-.`'")
 
 
-class Tokens(str):
+class Text(str):
+    """A record's text, with the record's `id`."""
+
+    id: str | int | None = None
+
+
+class Tokens(Text):
     """A sentence that came already split. As a string, it is its tokens with spaces between."""
 
     tokens: list[str]
-    id: str | None
 
     @classmethod
-    def of(cls, tokens: list[str], id: str | None = None) -> Self:
+    def of(cls, tokens: list[str]) -> Self:
         sentence = cls(" ".join(tokens))
-        sentence.tokens, sentence.id = tokens, id
+        sentence.tokens = tokens
         return sentence
+
+
+def with_id(text: str, id: object) -> str:
+    if id is None:
+        return text
+    named = text if isinstance(text, Text) else Text(text)
+    named.id = id if isinstance(id, str | int) else str(id)
+    return named
+
+
+def id_of(text: str) -> str | int | None:
+    return text.id if isinstance(text, Text) else None
 
 
 class TokenizerEntry(TypedDict):

@@ -12,11 +12,20 @@ from etils import epath
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.reader import read_whole
-from bilm_jax.text.tables import loose_cells
+from bilm_jax.text.reader import ReadOptions, all_lines, read_whole
+from bilm_jax.text.reading.columns import Role, Schema, each_alone
+from bilm_jax.text.reading.delimited import filled, unquoted
+from bilm_jax.text.reading.opening import table_of_file
+from bilm_jax.text.reading.table import Lines, Table
 
 VOCABULARY_FILE = "vocab.txt"
 _END_OF_LIST = "!!!MAXTERMID"  # a row of the benchmark's official file, which bilm-tf skips
+_COUNT = r'"?\d+(\.\d+)?([eE][-+]?\d+)?"?'
+_WORD_LIST = Schema(
+    Role("--vocab", each_alone("word token count frequency")),
+    row_pattern=rf"^[^\d\s].*[,;|] ?{_COUNT}([,;|].*)?$|^{_COUNT}[,;|].*[^\d\s,]",
+    is_kept=True,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +68,8 @@ def read_word_list(path: PathLike, encoding: str = "utf-8") -> list[str]:
     """The words of a user's file, in order: one a row, with or without a count on either side."""
     if not locate(path).exists() or locate(path).is_dir():
         raise BilmError(f"{path}: no such vocabulary file.")
-    lines = enumerate(read_whole(path, encoding), 1)
-    rows = {
-        number: line.split() for number, line in lines if line.strip() not in ("", _END_OF_LIST)
-    }
+    with locate(path).open("rb") as file:
+        rows = _rows(table_of_file(file, str(path), ReadOptions(encoding), _WORD_LIST))
     if not rows:
         raise BilmError(f"{path} has no words in it.")
     words = _word_column(rows, str(path))
@@ -85,50 +92,39 @@ def read_bilm_tf_vocabulary(path: PathLike) -> Vocabulary:
     )
 
 
+def _rows(table: Table) -> dict[int, list[str]]:
+    if table.format in ("json", "jsonl"):
+        raise BilmError(f"{table.name} is JSON. A vocabulary has one word a row.")
+    if isinstance(table, Lines):
+        rows = dict(enumerate(map(str.split, all_lines(table.blocks, table.name)), 1))
+        # R and pandas can put every word in quotes.
+        if all(_is_number(cell) or unquoted(cell) != cell for row in rows.values() for cell in row):
+            rows = {number: list(map(unquoted, row)) for number, row in rows.items()}
+    else:
+        rows = {}
+        for record in table.kept(table.columns):
+            if record.problem and len(record.fields) == len(table.columns):  # a marker has no count
+                raise BilmError(f"{table.name}, line {record.number}: {record.problem}.")
+            rows[record.number] = filled([record.text(column) for column in record.fields])
+    return {number: row for number, row in rows.items() if row and row != [_END_OF_LIST]}
+
+
 def _word_column(rows: dict[int, list[str]], name: str) -> list[str]:
-    plain = [" ".join(row) for row in rows.values() if row[0] not in MARKERS]
-    if re.match(r'[\[{]\s*"[^"]+"\s*[:,]', " ".join(plain[:2])):
-        raise BilmError(f"{name} is JSON. A vocabulary has one word a row.")
-    if delimiter := _delimiter(plain):
-        rows = {n: loose_cells(" ".join(row), delimiter) for n, row in rows.items()}
-    elif _are_quoted(rows.values()):
-        rows = {n: [_unquoted(cell) for cell in row] for n, row in rows.items()}
-    pairs = {number: row for number, row in rows.items() if len(row) > 1}
-    numbers = [sum(_is_number(row[side]) for row in pairs.values()) for side in (0, 1)]
-    count_side, first = int(numbers[0] <= numbers[1]), next(iter(rows))
-    if len(pairs.get(first, ())) == 2 and any(numbers) and not any(map(_is_number, rows[first])):
+    counted = {number: row for number, row in rows.items() if len(row) > 1}
+    numbers = [sum(_is_number(row[side]) for row in counted.values()) for side in (0, 1)]
+    word = 1 if numbers[0] > numbers[1] else 0
+    first = next(iter(rows))
+    if len(rows[first]) == 2 and any(numbers) and not any(map(_is_number, rows[first])):
         log.info(f"{name}: the first row is a header.")
-        del rows[first], pairs[first]
-    for number, row in pairs.items():
-        if len(row) > 2 or not _is_number(row[count_side]) or len(row[1 - count_side].split()) != 1:
+        del rows[first]
+    for number, row in rows.items():
+        has_count = len(row) == 2 and _is_number(row[1 - word])
+        if len(" ".join(row).split()) != len(row) or not (has_count or len(row) == 1):
             raise BilmError(
                 f"{name}, line {number}: expected a word, or a word and its count, but found "
                 f"{' '.join(row)[:60]!r}. Remove or mend the line."
             )
-    return [row[1 - count_side] if len(row) > 1 else row[0] for row in rows.values() if row]
-
-
-def _delimiter(lines: list[str]) -> str | None:
-    """Returns the comma or semicolon that divides a word from its count on most lines, if any."""
-    count = r'"?\d+(\.\d+)?([eE][-+]?\d+)?"?'
-    for delimiter in ",;":
-        word_first = rf"[^\d\s].*{delimiter} ?{count}({delimiter}.*)?"
-        count_first = rf"{count}{delimiter}.*[^\d\s,].*"
-        counted = f"{word_first}|{count_first}"
-        if 2 * sum(bool(re.fullmatch(counted, line[:200])) for line in lines) >= len(lines) > 0:
-            return delimiter
-    return None
-
-
-def _are_quoted(rows: Iterable[list[str]]) -> bool:
-    """Whether every word is in quotes, as R and pandas can write them."""
-    return all(_is_number(cell) or _unquoted(cell) != cell for row in rows for cell in row)
-
-
-def _unquoted(cell: str) -> str:
-    if len(cell) > 2 and cell[0] == cell[-1] == '"':
-        return cell[1:-1].replace('""', '"')
-    return cell
+    return [row[word] if len(row) > 1 else row[0] for row in rows.values()]
 
 
 def _is_number(text: str) -> bool:

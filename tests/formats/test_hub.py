@@ -52,3 +52,9 @@ def test_a_hub_that_is_down_is_not_taken_for_a_wrong_name(hub):
     hub.is_down = True
     with pytest.raises(bilm_jax.BilmError, match="could not be downloaded"):
         open_model("hf://owner/elmo")
+
+
+def test_a_proxys_login_page_is_not_taken_for_the_hubs_reply(hub, monkeypatch):
+    monkeypatch.setattr(hub, "login_page", b"<html>Please log in</html>")
+    with pytest.raises(bilm_jax.BilmError, match="login page"):
+        open_model("hf://owner/elmo")

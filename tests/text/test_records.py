@@ -8,6 +8,7 @@ from tests import tiny
 
 TOKENS = tiny.FIXTURES / "inputs/tokens"
 REPORTED = tiny.FIXTURES / "inputs/reported"
+MISREAD = tiny.FIXTURES / "inputs/misread"
 
 
 def texts(path, field="text"):
@@ -22,10 +23,12 @@ def texts(path, field="text"):
         ("a.csv", 'id,text\n1,"a b, c"\n2,d\n', "text"),
         ("no-suffix", 'id,text\n1,"a b, c"\n2,d\n', "text"),
         ("a.CSV", 'My texts;\n;\n"Body";Row id\na b, c;1\nd;2', "body"),
-        ("a.tsv", "text\tid\na b, c\t1\nd\n", "text"),
+        ("a.tsv", "text\tid\na b, c\t1\nd\t\n", "text"),
         ("a.csv", 'text\n"a b, c"\nd\n', "text"),
         ("a.csv", '1,"a b, c"\n2,d\n', "2"),
-        ("a.csv", "a b, c\nd\n", "text"),
+        ("a.txt", "Review ID\ttext\tlabel\n1\ta b, c\tpos\n2\td\tneg", "text"),
+        ("a.txt", '[{"text": "a b, c"}, {"text": "d"}]', "text"),
+        ("a.json", '[\n "a b, c",\n "d"\n]', "text"),
     ],
 )
 def test_a_table_gives_its_text_column_alone(name, content, field, tmp_path):
@@ -44,9 +47,16 @@ def test_prose_stays_prose(line, tmp_path):
 @pytest.mark.parametrize(
     "name, content, cause",
     [
-        ("a.txt", (TOKENS / "array.json").read_text(), "JSON document"),
-        ("a.txt", '[\n  {\n    "text": "a"', "JSON document"),
-        ("a.json", '["a b", "c"]', "JSON document"),
+        ("a.txt", '[\n  {\n    "text": "a"', "not valid JSON"),
+        ("a.csv", "a b, c\nd\n", "--text-field.*--input-format text"),
+        ("a.csv", (MISREAD / "one-column.csv").read_text(), "--text-field"),
+        ("a.txt", "1\tThe first .\n2\tThe second .\n", "--text-field.*--input-format text"),
+        ("a.txt", (MISREAD / "sentence-label.csv").read_text(), "--text-field"),
+        ("a.csv", "text,text\na,b\n", "--text-field"),
+        ("a.tsv", "id\ttext\tlabel\n1\ta\n b\tpos\n", "line 2: expected 3 columns"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: it has no 'text', but body"),
+        ("a.jsonl", '{"text": {"en": "a"}}', "line 1: it has a dict"),
+        ("a.conll", "a O\nNew York B-LOC\nb O", "line 2: expected 2 columns"),
         ("a.csv", "id,body\n1,a\n", "--text-field"),
         ("a.csv", "id,text\n1,a, b\n", "line 2: .* needs quotes"),
     ],
@@ -57,11 +67,22 @@ def test_any_other_structure_is_refused(name, content, cause, tmp_path):
         texts(tmp_path / name)
 
 
-def test_a_conll_file_gives_its_words(tmp_path):
-    (tmp_path / "a.conll").write_text(
-        "-DOCSTART- O\n\n# id 1\nNew York\tB-LOC\n\n\n# O\nb O\n\n1 c O\n2 d O"
-    )
-    assert [x.tokens for x in texts(tmp_path / "a.conll")] == [["New York"], ["#", "b"], ["c", "d"]]
+@pytest.mark.parametrize(
+    "content",
+    [
+        "-DOCSTART- O\n\n# id 1\nNew York\tB-LOC\n\n\n# O\nb O",
+        "1\tNew York\tB-LOC\n\n# id 2\n1 # O\n2 b O",
+        "#begin document\nd\t0\t0\tNew York\t(1)\n\nd 0 0 # * -\nd 0 1 b * -\n#end document",
+    ],
+)
+def test_a_conll_file_gives_its_words(content, tmp_path):
+    (tmp_path / "a.conll").write_text(content)
+    assert [x.tokens for x in texts(tmp_path / "a.conll")] == [["New York"], ["#", "b"]]
+
+
+@pytest.mark.parametrize("name", ["roles.conll", "roles-up.conllu"])
+def test_the_word_is_found_among_the_columns_of_semantic_roles(name):
+    assert texts(MISREAD / name) == texts(MISREAD / "roles.txt")
 
 
 def test_a_vocabularys_header_is_not_a_word(tmp_path):

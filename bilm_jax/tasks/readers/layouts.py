@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.text import tables
-from bilm_jax.text.reader import MAX_WHOLE_CHARACTERS, MAX_WHOLE_LINES, read_lines, read_whole
+from bilm_jax.text.reader import (
+    MAX_KEPT_CHARACTERS,
+    MAX_KEPT_LINES,
+    peekable,
+    read_lines,
+    read_whole,
+)
 from bilm_jax.text.tables import Row
 from bilm_jax.text.token_files import conllu_rows, without_comments
 from bilm_jax.text.tokenizers import Tokens
@@ -67,7 +73,7 @@ def read_table(
     if re.search(r"\.jsonl(\.\w+)?$", name):
         # With their parse trees, which we drop, SNLI and MultiNLI are too large to read whole.
         with locate(path).open("rb") as file:
-            lines = itertools.chain.from_iterable(read_lines(file, name, encoding))
+            lines = itertools.chain.from_iterable(read_lines(peekable(file), name, encoding))
             return _json_table(lines, name, by_word, rewrite)
     return table_of(read_whole(path, encoding), name, by_word, is_header, rewrite)
 
@@ -138,15 +144,15 @@ def _json_table(lines: Iterable[str], name: str, by_word: bool, rewrite: Rewrite
             rows = [[_cell(record.get(key)) for key in table.header]]
         table.rows.extend(Row(number, cells) for cells in rows)
         characters += sum(len(cell) for cells in rows for cell in cells)
-        if characters > MAX_WHOLE_CHARACTERS:
-            raise BilmError(f"{name} is over the limit of {MAX_WHOLE_CHARACTERS:,} characters.")
+        if characters > MAX_KEPT_CHARACTERS:
+            raise BilmError(f"{name} is over the limit of {MAX_KEPT_CHARACTERS:,} characters.")
     return table
 
 
 def _records(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
-        if number > MAX_WHOLE_LINES:
-            raise BilmError(f"{name} is over the limit of {MAX_WHOLE_LINES:,} lines.")
+        if number > MAX_KEPT_LINES:
+            raise BilmError(f"{name} is over the limit of {MAX_KEPT_LINES:,} lines.")
         if line.strip() and (record := tables.json_object(line, f"{name}, line {number}")):
             yield number, {k.lower(): x for k, x in record.items() if not _is_parse_tree(k)}
 

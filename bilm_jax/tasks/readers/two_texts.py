@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bilm_jax.errors import BilmError
 from bilm_jax.tasks.readers.columns import is_prose, place, refuse
 from bilm_jax.tasks.readers.layouts import Table, cell_at, table_of
-from bilm_jax.text.reader import ReadOptions, read_lines, read_whole
+from bilm_jax.text.reader import ReadOptions, peekable, read_lines, read_whole
 
 
 class TwoColumns(NamedTuple):
@@ -52,7 +52,9 @@ def read_text_lines(text: str, encoding: str) -> tuple[list[str], str]:
     if text != "-":
         return read_whole(text, encoding), text
     name = "standard input"
-    return list(itertools.chain.from_iterable(read_lines(sys.stdin.buffer, name, encoding))), name
+    return list(
+        itertools.chain.from_iterable(read_lines(peekable(sys.stdin.buffer), name, encoding))
+    ), name
 
 
 def unlabelled_pairs(

@@ -1,0 +1,90 @@
+"""The columns that a command declares, and how they are found: by a flag, or by their names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bilm_jax.errors import BilmError
+from bilm_jax.text.reading.table import Table
+
+Names = tuple[str, ...]
+"""One column or, for the texts of a pair, two."""
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a command reads from a column, such as the text or the label."""
+
+    flag: str
+    usual: Sequence[Names]
+    """In lower case. The first is preferred; of the others, a table may have only one."""
+    given: str | None = None
+    """The flag's value: a name or a number from 1, or for a pair two with a comma between."""
+    stored: Names = ()
+    """What a task model was trained on, which is preferred to the usual names."""
+
+    @property
+    def given_names(self) -> Names:
+        if not self.given or len(self.usual[0]) == 1:
+            return (self.given,) if self.given else ()
+        names = tuple(name.strip() for name in self.given.split(","))
+        if len(names) != 2 or names[0] == names[1] or not all(names):
+            raise BilmError(f"{self.flag} must name two columns, as in {self.flag} first,second.")
+        return names
+
+    def find(self, table: Table, among: Sequence[str] = ()) -> Names | None:
+        """Returns None if neither the flag nor a name tells. `among` narrows the usual names."""
+        if self.given:
+            return tuple(self._given_column(table, name) for name in self.given_names)
+        if not table.has_header:
+            return None
+        columns = among or table.columns
+        for preferred in (self.stored, self.usual[0]):
+            if found := _spelled(preferred, columns):
+                return found
+        others = [found for names in self.usual if (found := _spelled(names, columns))]
+        if len(others) > 1:
+            choices = " or ".join(repr(",".join(names)) for names in others)
+            table.refuse(f"it could be {choices} that is meant", f"{self.flag} chooses")
+        return others[0] if others else None
+
+    def _given_column(self, table: Table, name: str) -> str:
+        numbered = {str(number): column for number, column in enumerate(table.columns, 1)}
+        if found := _spelled((name,), table.columns):
+            return found[0]
+        if name not in numbered:
+            remedy = f"Give {self.flag} a name in the header, or a number from 1"
+            table.refuse(f"it has no column '{name}'", remedy)
+        return numbered[name]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a command reads, as far as that helps to tell a file's format."""
+
+    texts: Role
+    label: Role | None = None
+    by_word: bool = False
+    """Whether lines that have columns and no header are words, as in CoNLL."""
+    row_pattern: str | None = None
+    """What a line matches if it is a table's row, for a command that also takes plain text."""
+    is_kept: bool = False
+    """Whether the whole file is held in memory, and so has a limit."""
+
+    @property
+    def roles(self) -> list[Role]:
+        return [self.texts, self.label] if self.label else [self.texts]
+
+
+def text_role(text_field: str) -> Role:
+    return Role("--text-field", [("text",)], None if text_field == "text" else text_field)
+
+
+def each_alone(names: str) -> list[Names]:
+    return [(name,) for name in names.split()]
+
+
+def _spelled(names: Names, columns: Sequence[str]) -> Names:
+    """The names as the table spells them, in any letter case, or nothing if one is missing."""
+    spellings = {column.lower(): column for column in columns}
+    found = tuple(name if name in columns else spellings.get(name.lower(), "") for name in names)
+    return found if all(found) else ()
