@@ -9,18 +9,11 @@ from bilm_jax.config.keys import flatten
 from bilm_jax.corpus.store import is_corpus, read_corpus_manifest
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.formats.zero_start import LEAST_COSINE, mean_cosine, trial_sentences
 from bilm_jax.inference.model import Model
 from bilm_jax.io.paths import locate
 from bilm_jax.runs.run import Run
 
-# Not the warm passage, which the warm state has just read.
-_SENTENCES = (
-    "The company said on Monday that its profits had risen for a third year in a row .",
-    "She told reporters after the game that the team would have to play much better next week .",
-    "Police have not said why the two men were in the house at the time .",
-    "But most of the money , he added , will go to people who have lost their jobs .",
-)
-_LEAST_COSINE = 0.8
 _MOST_PERPLEXITY_RATIO = 1.5
 _MENDING_STEPS = 300
 
@@ -34,7 +27,7 @@ class ZeroStartCost(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.cosine < _LEAST_COSINE or (self.perplexity_ratio or 1) > _MOST_PERPLEXITY_RATIO
+        return self.cosine < LEAST_COSINE or (self.perplexity_ratio or 1) > _MOST_PERPLEXITY_RATIO
 
     def __str__(self) -> str:
         text = f"top-layer vectors have a mean cosine of {self.cosine:.2f} to the warm state's"
@@ -44,14 +37,9 @@ class ZeroStartCost(NamedTuple):
 
 
 def zero_start_cost(model: Model) -> ZeroStartCost:
-    pieces = model.stored.tokenizer.kind == "sentencepiece"
-    text = [model.tokenize(sentence) if pieces else sentence.split() for sentence in _SENTENCES]
-    zero, warm = (
-        np.concatenate([x[-1] for x in model.embed(text, state)]).reshape(-1, 2, model.dim // 2)
-        for state in ("zero", "warm")
-    )
-    norms = np.linalg.norm(zero, axis=-1) * np.linalg.norm(warm, axis=-1)
-    cosine = float(((zero * warm).sum(axis=-1) / np.maximum(norms, 1e-30)).mean(axis=0).min())
+    text = trial_sentences(model.stored.tokenizer)
+    zero, warm = (np.concatenate([x[-1] for x in model.embed(text, s)]) for s in ("zero", "warm"))
+    cosine = mean_cosine(zero, warm)
     if not model.stored.read_softmax:
         return ZeroStartCost(cosine, None)
     scores = [np.concatenate([*model.score(text, x)], axis=1).mean() for x in ("zero", "warm")]

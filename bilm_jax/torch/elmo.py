@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats.opening import open_export
+from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.io.paths import PathLike
 from bilm_jax.text import sentence_lists
 from bilm_jax.text.characters import BOS, EOS, PADDING, marker_ids
@@ -47,8 +48,10 @@ class ScalarMix(nn.Module):
 
     def __init__(self, layers: int, *, layer_norm: bool = False, l2: float = 0.0) -> None:
         super().__init__()
-        self.scalars, self.gamma = nn.Parameter(torch.zeros(layers)), nn.Parameter(torch.ones(()))
-        self.layer_norm, self.l2 = layer_norm, l2
+        self.scalars = nn.Parameter(torch.zeros(layers))
+        self.gamma = nn.Parameter(torch.ones(()))
+        self.layer_norm = layer_norm
+        self.l2 = l2
 
     def forward(self, layers: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.layer_norm:
@@ -78,7 +81,7 @@ class Elmo(nn.Module):
 
     def __init__(
         self,
-        model: PathLike,
+        model: PathLike | StoredModel,
         *,
         mixes: int = 1,
         trainable: bool = False,
@@ -90,9 +93,11 @@ class Elmo(nn.Module):
     ) -> None:
         super().__init__()
         require_choice("state", state, ("warm", "zero"))
-        source = open_export(model, options)
-        lstm, width = source.config.lstm, source.config.encoder.max_characters
-        self.bilm, self.dim = BiLM(source.config, source.weights, trainable), 2 * lstm.dim
+        source = model if isinstance(model, StoredModel) else open_export(model, options)
+        lstm = source.config.lstm
+        width = source.config.encoder.max_characters
+        self.bilm = BiLM(source.config, source.weights, trainable)
+        self.dim = 2 * lstm.dim
         self.mixes = nn.ModuleList(
             ScalarMix(lstm.layers + 1, layer_norm=layer_norm, l2=l2) for _ in range(mixes)
         )

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from tests import reference
+from tests import reference, tiny
 
 torch = pytest.importorskip("torch")
 from bilm_jax.torch import allennlp  # noqa: E402
@@ -98,6 +98,19 @@ def test_a_copy_survives_what_callers_do_to_its_state(duplicate, expected):
         x(batch_to_ids(SENTENCES))["elmo_representations"] for x in (elmo, copied)
     )
     assert before.any() and torch.equal(after, 2 * before)
+
+
+def test_a_bilm_that_allennlp_saved_carries_over(expected):
+    """AllenNLP 2.10.1 wrote the fixture: the `state_dict` of its `Elmo` of these two files."""
+    from safetensors.torch import load_file
+
+    elmo = Elmo(*FILES, 1, dropout=0)
+    for parameter in elmo.parameters():
+        parameter.data.fill_(7)
+    saved = load_file(tiny.FIXTURES / "allennlp-state.safetensors")
+    assert not elmo.load_state_dict(saved, strict=False).unexpected_keys
+    (mixed,) = elmo(batch_to_ids(SENTENCES[:1]))["elmo_representations"]
+    np.testing.assert_allclose(mixed[0].detach(), expected[0].mean(axis=0), atol=1e-5)
 
 
 def test_a_replica_runs_its_own_mix():

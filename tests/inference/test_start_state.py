@@ -83,6 +83,19 @@ def test_onnx_and_pytorch_start_from_it_too(astray, tmp_path):
     np.testing.assert_allclose(layers[0].numpy(), expected, atol=1e-4)
 
 
+def test_allennlps_classes_refuse_it_until_a_state_is_chosen(astray, trained, tmp_path):
+    pytest.importorskip("torch")
+    from bilm_jax.torch.allennlp import ElmoEmbedder
+
+    with pytest.raises(bilm_jax.BilmError, match='state="warm"'):
+        ElmoEmbedder(None, astray.parent / "model")
+    bilm_jax.export(trained, tmp_path)
+    for model, state in ((astray.parent / "model", "zero"), (tmp_path, None)):
+        vectors = ElmoEmbedder(None, model, state=state).embed_sentence(SENTENCES[0])
+        (expected,) = bilm_jax.load(model).embed(SENTENCES[:1], "zero")
+        np.testing.assert_allclose(vectors, expected, atol=1e-4)
+
+
 def test_an_hdf5_export_that_zeros_would_ruin_is_refused_with_its_remedy(
     astray, corpus, bilm, tmp_path, monkeypatch
 ):

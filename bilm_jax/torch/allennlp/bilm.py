@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
+from bilm_jax.errors import BilmError
+from bilm_jax.formats.opening import open_export
+from bilm_jax.formats.stored_model import StoredModel
+from bilm_jax.formats.zero_start import LEAST_COSINE, mean_cosine, trial_sentences
 from bilm_jax.io.paths import PathLike
 from bilm_jax.torch import elmo
 from bilm_jax.torch.allennlp.characters import batch_to_ids
+from bilm_jax.torch.allennlp.saved_weights import rename_saved_weights
 from bilm_jax.torch.bilm import BiLM
 
 Start = Literal["warm", "zero"]
@@ -35,11 +41,12 @@ class _ElmoBiLm(elmo.Elmo):
         requires_grad: bool = False,
         vocab_to_cache: Sequence[str] | None = None,
         *,
-        state: Start = "zero",
+        state: Start | None = None,
     ) -> None:
-        super().__init__(
-            weight_file, options=options_file, mixes=0, trainable=requires_grad, state=state
-        )
+        source = open_export(weight_file, options_file)
+        super().__init__(source, mixes=0, trainable=requires_grad, state=state or "zero")
+        if state is None and source.start:
+            self._refuse_if_ruined(source)
         self.num_layers = self.bilm.config.lstm.layers + 1
         self.register_buffer("cached_ids", None, persistent=False)
         if vocab_to_cache is not None:
@@ -68,6 +75,24 @@ class _ElmoBiLm(elmo.Elmo):
             inputs = spelled(word_inputs, self.cached_ids, otherwise=inputs)
         layers, mask = self._with_markers(inputs)
         return {"activations": list(layers.unbind(1)), "mask": mask}
+
+    def _refuse_if_ruined(self, source: StoredModel) -> None:
+        ids = batch_to_ids(trial_sentences(source.tokenizer), self.markers.shape[1])
+        with torch.no_grad():
+            zero, mask = self.layers(ids)
+            warm, _ = elmo.Elmo(source, mixes=0).layers(ids)
+        cosine = mean_cosine(zero[:, -1][mask].numpy(), warm[:, -1][mask].numpy())
+        if cosine < LEAST_COSINE:
+            raise BilmError(
+                f"AllenNLP starts from a zero state, which ruins {source.name}: its top-layer "
+                f"vectors have a mean cosine of {cosine:.2f} to the warm state's. Pass "
+                'state="warm", or state="zero" to have those vectors all the same.'
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """PyTorch calls this before it loads the children, which hold the weights."""
+        rename_saved_weights(state_dict, prefix, self.bilm.config)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class _TokenEmbedder(nn.Module):

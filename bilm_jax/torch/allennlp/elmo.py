@@ -85,7 +85,7 @@ class Elmo(nn.Module):
         scalar_mix_parameters: Sequence[float] | None = None,
         module: nn.Module | None = None,
         *,
-        state: Start = "zero",
+        state: Start | None = None,
     ) -> None:
         super().__init__()
         if (module is None) == (weight_file is None) or (module is not None and options_file):

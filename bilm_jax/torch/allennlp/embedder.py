@@ -31,7 +31,7 @@ class ElmoEmbedder:
         weight_file: PathLike = _DEFAULT_MODEL,
         cuda_device: int = -1,
         *,
-        state: Start = "zero",
+        state: Start | None = None,
     ) -> None:
         self.indexer = ELMoTokenCharactersIndexer()
         self.cuda_device = cuda_device
