@@ -36,8 +36,8 @@ def add_commands(commands: "shared.Commands") -> None:
 def _run(arguments: argparse.Namespace) -> None:
     words = "vocab", "extend_vocab", "max_vocab", "min_count"
     splitting = "tokenizer", "sentencepiece_model", "split_sentences", "nfc"
-    reading = "heldout", "deduplicate", "encoding", "text_field"
-    options = shared.options(arguments, *reading, *words, *splitting)
+    options = shared.options(arguments, "heldout", "deduplicate", *words, *splitting)
+    options |= shared.reading_flags(arguments)
     report = asdict(bilm_jax.prepare(arguments.text, arguments.out, **options))
     shared.show(arguments, report, describe(report))
 

@@ -90,7 +90,7 @@ def _eval(arguments: argparse.Namespace) -> None:
 
     # A wrong name is refused before the model loads.
     shared.sources([name for name in arguments.text if not is_corpus(name)], arguments)
-    options = shared.options(arguments, "state", "streams", "encoding", "text_field")
+    options = shared.options(arguments, "state", "streams") | shared.reading_flags(arguments)
     result = _load(arguments).evaluate(arguments.text, **options)
     text = _describe(result)
     if result.all_heldout_shards:

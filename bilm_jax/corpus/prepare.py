@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from bilm_jax.corpus import pieces
+from bilm_jax.corpus import pieces, splits
 from bilm_jax.corpus.building import VocabularyRule, build_corpus
 from bilm_jax.corpus.ranking import WordList, read_model_words
 from bilm_jax.corpus.store import CorpusReport
@@ -17,8 +17,8 @@ from bilm_jax.io.folders import refuse_existing
 from bilm_jax.io.paths import PathLike, locate
 from bilm_jax.text import benchmark
 from bilm_jax.text.characters import MARKERS
-from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sources import Texts, as_list, file_source, find_sources, repeatable
+from bilm_jax.text.reader import Format, ReadOptions
+from bilm_jax.text.sources import Texts, as_list, file_source, find_sources, repeatable, unmarked
 from bilm_jax.text.tokenizers import Kind
 
 _FEWEST_UNKNOWN_WORDS = 10
@@ -43,23 +43,24 @@ def prepare(
     deduplicate: bool = False,
     encoding: str = "utf-8",
     text_field: str = "text",
+    input_format: Format | None = None,
+    skip_bad_rows: bool = False,
 ) -> CorpusReport:
     """Turns text into a corpus to train on, in the new folder `out`.
 
     `text` and `heldout` each name one source or a list of them: files, folders, globs or datasets.
+    Any other iterable holds the texts or records themselves, as a generator or a `Dataset` does.
     The other arguments are the flags of `bilm prepare`. If `vocab` or `extend_vocab` names a run,
     an export or a corpus, the text is split by its tokenizer. The default is `whitespace`.
 
     >>> report = bilm_jax.prepare("books/", "corpus", tokenizer="words", max_vocab=30_000)
     """
-    reading = ReadOptions(encoding, text_field)
-    text, heldout = as_list(text), as_list(heldout)
+    reading = ReadOptions(encoding, text_field, input_format, skip_bad_rows)
+    names = as_list(text)
     refuse_existing(locate(out))
     require_choice("tokenizer", tokenizer or "whitespace", get_args(Kind))
     require_positive(min_count=min_count)
-    if not text:
-        raise BilmError("There is no text to prepare. Name at least one source.")
-    if "-" in text and "-" in heldout:
+    if "-" in names and "-" in as_list(heldout):
         raise BilmError("Standard input cannot be both the text and --heldout.")
     if sentencepiece_model and tokenizer == "words":
         raise BilmError("--sentencepiece-model does not go with --tokenizer words.")
@@ -80,14 +81,20 @@ def prepare(
 
     held = find_sources(heldout, reading)
     sources = find_sources(text, reading, "train")
+    if not sources:
+        raise BilmError("There is no text to prepare. Name at least one source.")
     expected_size = None
-    if name := next((x for x in text if x.startswith(benchmark.PREFIX)), None):
+    if name := next((x for x in names if x.startswith(benchmark.PREFIX)), None):
         found = benchmark.open_benchmark(name)
         validation = found.shards("heldout")[found.recipe["validation_shard"]]
         held = held or [file_source(validation, reading)]
         if rule == VocabularyRule() and splitter.kind != "sentencepiece":
             rule = _benchmark_rule(found, splitter.kind)
         expected_size = found.recipe["vocabulary"]
+    sources = unmarked(splits.training_files(splits.without_heldout(sources, held), names))
+    held = unmarked(held)
+    if not all(source.is_named for source in sources):
+        log.info(f"The training text is in {splits.listed(sources)}")
 
     with tempfile.TemporaryDirectory() as scratch:
         if splitter.kind == "sentencepiece" and splitter.pieces is None:

@@ -12,11 +12,11 @@ from bilm_jax.formats.bilm_tf_softmax import weight_files, with_softmax
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.io.paths import PathLike, exists, locate
 from bilm_jax.io.placeholders import refuse_placeholder
-from bilm_jax.text.reader import COMPRESSED
 
 _ZIP = b"PK"
+_COMPRESSED = rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ\x00|\x28\xb5\x2f\xfd"
 _NOT_WEIGHTS = {
-    COMPRESSED + rb"|.{257}ustar": "a tar archive or a compressed file. Unpack it, and name the "
+    _COMPRESSED + rb"|.{257}ustar": "a tar archive or a compressed file. Unpack it, and name the "
     "folder or file that comes out. Only zip archives are read as they are",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page. Download the raw file that it links to",
 }

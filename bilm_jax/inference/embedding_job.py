@@ -21,7 +21,7 @@ from bilm_jax.inference.model import TOKEN_BUDGET, Layers, Model, Pool, Start, c
 from bilm_jax.io.manifests import digest
 from bilm_jax.io.paths import PathLike, is_remote, locate
 from bilm_jax.text.sources import Source, names, read_all
-from bilm_jax.text.tokenizers import Tokens
+from bilm_jax.text.tokenizers import id_of
 
 _HDF5_BYTES_PER_LINE = 500
 
@@ -55,7 +55,7 @@ class _Snapshot:
             self.token_count += len(tokens)
             check_length(len(tokens), f"{names(sources)}: line {self.line_count}")
             words = text.split() if by_word else None
-            name = text.id if isinstance(text, Tokens) else None
+            name = None if id_of(text) is None else str(id_of(text))
             row = f"{json.dumps([tokens, words, name], ensure_ascii=False)}\n".encode()
             scratch.write(row)
             checksum.update(row)

@@ -1,19 +1,17 @@
 """The perplexity of a model on text files."""
 
 import logging
-import tempfile
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from tqdm import tqdm
 
 from bilm_jax.corpus.indexing import Block, Indexer
-from bilm_jax.corpus.sentences import Sentences
-from bilm_jax.corpus.store import PartWriter, is_corpus, read_part
+from bilm_jax.corpus.sentences import Sentences, running_total
+from bilm_jax.corpus.store import is_corpus
 from bilm_jax.errors import BilmError, require_at_most, require_choice, require_positive
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.inference.heldout import HeldOut
@@ -23,7 +21,7 @@ from bilm_jax.io.paths import absolute
 from bilm_jax.text.benchmark import PREFIX, read_recipe
 from bilm_jax.text.characters import BOS, EOS, Spellings
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sources import Source, Texts, as_list, find_sources, names, read_all, repeatable
+from bilm_jax.text.sources import Source, Texts, as_list, find_sources, names, unmarked
 from bilm_jax.text.vocabulary import Vocabulary
 
 _MAX_STREAMS = 4096
@@ -69,21 +67,24 @@ def evaluate(
     require_choice("state", state, get_args(StatePolicy))
     require_positive(streams=streams)
     require_at_most(_MAX_STREAMS, streams=streams)
-    text = as_list(text)
-    sources = find_texts(text, reading)
+    named = as_list(text)
+    sources = _find_texts(text, reading)
     if not sources:
         raise BilmError("There is no text to evaluate. Name at least one source.")
-    measure = partial(_measure, model, vocabulary, scorer, state, streams)
-    if len(text) > 1:
-        with tempfile.TemporaryDirectory() as scratch:
-            files = [x for x in sources if isinstance(x, Source)]
-            again = {x.name: x for x in [*sources, *repeatable(files, Path(scratch))]}
-            parts = {name: find_texts([name], reading) for name in text}
-            each = {
-                name: measure([again.get(x.name, x) for x in own]) for name, own in parts.items()
-            }
-            return replace(measure(list(again.values())), by_text=each)
-    if not text[0].startswith(PREFIX):
+    # Each source is read once, since a pipe cannot be read again.
+    indexer = Indexer(model.tokenizer)
+    blocks = {_key(source): _index(source, model, indexer) for source in sources}
+
+    def measure(chosen: Sequence[Source | HeldOut]) -> Evaluation:
+        own = [block for source in chosen for block in blocks[_key(source)]]
+        if not any(len(block.lengths) for block in own):
+            raise BilmError(f"{names(chosen)}: the text is empty; it has no words.")
+        return _measure(model, vocabulary, scorer, state, streams, indexer, own)
+
+    if len(named) > 1:
+        each = {name: measure(_find_texts(name, reading)) for name in named}
+        return replace(measure(sources), by_text=each)
+    if not any(name.startswith(PREFIX) for name in named):
         return measure(sources)
     if len(vocabulary) != (recipe := read_recipe())["vocabulary"]:
         log.warning(
@@ -93,18 +94,23 @@ def evaluate(
     return replace(measure([sources[recipe["test_shard"]]]), all_heldout_shards=measure(sources))
 
 
-def find_texts(text: Sequence[str], reading: ReadOptions) -> list[Source | HeldOut]:
+def _find_texts(text: Texts, reading: ReadOptions) -> list[Source | HeldOut]:
     """Like `find_sources`, but a prepared corpus stands for its held-out part, after the rest."""
-    corpora = [name for name in text if is_corpus(name)]
-    files = find_sources([name for name in text if name not in corpora], reading)
+    corpora = [name for name in as_list(text) if is_corpus(name)]
+    others = [name for name in as_list(text) if name not in corpora] if corpora else text
+    files = unmarked(find_sources(others, reading))
     return [*files, *map(HeldOut, dict.fromkeys(map(absolute, corpora)))]
 
 
-def _blocks(
-    model: StoredModel, indexer: Indexer, sources: Sequence[Source | HeldOut]
-) -> Iterator[Block]:
-    yield from indexer.index(read_all(x for x in sources if isinstance(x, Source)))
-    yield from (x.block(model, indexer) for x in sources if isinstance(x, HeldOut))
+def _key(source: Source | HeldOut) -> str:
+    """`a.txt` and `./a.txt` are one source."""
+    return os.path.abspath(source.name)
+
+
+def _index(source: Source | HeldOut, model: StoredModel, indexer: Indexer) -> list[Block]:
+    if isinstance(source, HeldOut):
+        return [source.block(model, indexer)]
+    return list(indexer.index(source.read()))
 
 
 def _measure(
@@ -113,26 +119,25 @@ def _measure(
     scorer: Scorer,
     state: StatePolicy,
     streams: int,
-    sources: Sequence[Source | HeldOut],
+    indexer: Indexer,
+    blocks: Sequence[Block],
 ) -> Evaluation:
-    indexer, spaced_words, spaced_bytes = Indexer(model.tokenizer), 0, 0
-    with tempfile.TemporaryDirectory() as scratch:
-        writer = PartWriter(Path(scratch), "text")
-        for block in _blocks(model, indexer, sources):
-            writer.append(block.tokens, block.lengths)
-            spaced_words += block.spaced_words
-            spaced_bytes += block.spaced_bytes
-        if not writer.sentences:
-            raise BilmError(f"{names(sources)}: the text is empty; it has no words.")
-        spellings, markers = Spellings.of(list(indexer.ids)), (indexer.ids[BOS], indexer.ids[EOS])
-        text = Sentences(*read_part(Path(scratch), "text"), spellings, *markers)
-        known = np.array([word in vocabulary.index for word in indexer.ids])
-        unknown = text.words - int(np.count_nonzero(known[text.tokens]))
-        with tqdm(
-            desc="Scoring", total=2 * text.targets, unit=" targets", unit_scale=True, disable=None
-        ) as bar:
-            ids = target_ids(vocabulary, text)
-            totals = scorer.total_losses(text, ids, state, streams, progress=bar.update)
+    text = Sentences(
+        tokens=np.concatenate([block.tokens for block in blocks]),
+        offsets=running_total(np.concatenate([block.lengths for block in blocks])),
+        spellings=Spellings.of(list(indexer.ids)),
+        bos=indexer.ids[BOS],
+        eos=indexer.ids[EOS],
+    )
+    spaced_words = sum(block.spaced_words for block in blocks)
+    spaced_bytes = sum(block.spaced_bytes for block in blocks)
+    known = np.array([word in vocabulary.index for word in indexer.ids])
+    unknown = text.words - int(np.count_nonzero(known[text.tokens]))
+    with tqdm(
+        desc="Scoring", total=2 * text.targets, unit=" targets", unit_scale=True, disable=None
+    ) as bar:
+        ids = target_ids(vocabulary, text)
+        totals = scorer.total_losses(text, ids, state, streams, progress=bar.update)
     if not np.isfinite(perplexities(totals, text.targets)).all():
         raise BilmError(
             f"{model.name} has no finite perplexity, so it has diverged or is damaged. If it is "

@@ -30,7 +30,8 @@ from bilm_jax.parallel.mesh import make_mesh
 from bilm_jax.parallel.table import TableLayout
 from bilm_jax.runs.opening import WordTokenizer, open_model
 from bilm_jax.runtime.forks import refuse_forked_process
-from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.markers import tokens_without_markers
+from bilm_jax.text.reader import Format, ReadOptions
 from bilm_jax.text.sentence_lists import checked_sentences, cut_warning, first_cut_word
 from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import WORD_MARK
@@ -153,6 +154,7 @@ class Model:
 
         Entry i scores token i, and the last entry scores the closing marker. A token outside the
         vocabulary is scored as `<UNK>`, which is cheap, so rank sentences by `score_sentences`.
+        A sentence's own `<s>` and `</s>` are dropped first.
         """
         require_choice("state", state, ("warm", "zero"))
         refuse_forked_process()
@@ -163,7 +165,7 @@ class Model:
             entries = scorer.log_probabilities(text, target_ids(vocabulary, text), state)
             return map(self._finite, entries)
 
-        blocks = self._blocks(checked_sentences(sentences))
+        blocks = self._blocks(map(tokens_without_markers, checked_sentences(sentences)))
         return (one for block in blocks for one in scores(block))
 
     def score_sentences(
@@ -178,7 +180,7 @@ class Model:
         scores = self.score(to_score, state)
         vocabulary, _ = self._scoring
         return (
-            SentenceScore.of(tokens, entries, vocabulary, self._spelling)
+            SentenceScore.of(tokens_without_markers(tokens), entries, vocabulary, self._spelling)
             for entries, tokens in zip(scores, to_keep, strict=True)
         )
 
@@ -190,8 +192,10 @@ class Model:
         streams: int = DEFAULT_STREAMS,
         encoding: str = "utf-8",
         text_field: str = "text",
+        input_format: Format | None = None,
+        skip_bad_rows: bool = False,
     ) -> Evaluation:
-        """Measures full-softmax perplexity on files, folders, globs or datasets, or on the held-out
+        """Measures full-softmax perplexity on any text that `prepare` takes, or on the held-out
         part of a prepared corpus.
 
         With `state="carried"`, the text is cut into `streams` parts that are read side by side.
@@ -199,7 +203,7 @@ class Model:
         >>> perplexity = model.evaluate("test.txt").perplexity
         """
         refuse_forked_process()
-        reading = ReadOptions(encoding, text_field)
+        reading = ReadOptions(encoding, text_field, input_format, skip_bad_rows)
         return evaluate(self.stored, *self._scoring, text, reading, state, streams)
 
     @cached_property

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import bilm_jax
 from bilm_jax.corpus import spool
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.text import reader
@@ -18,6 +19,7 @@ from tests.tiny import sentences
 
 INPUTS = tiny.FIXTURES / "inputs"
 CLEAN = INPUTS / "clean.txt"
+MISREAD = INPUTS / "misread"
 
 
 def test_the_clean_file(prepared):
@@ -87,6 +89,28 @@ def test_bad_files_are_refused_by_name_and_leave_nothing(prepared, tmp_path, con
     (tmp_path / "input").write_bytes(content)
     prepared(tmp_path / "input").refuses(tmp_path / "input", message)
     assert [path.name for path in tmp_path.iterdir()] == ["input"]
+
+
+def test_markers_in_the_text_are_not_doubled(prepared):
+    marked, plain = (MISREAD / f"{name}.txt" for name in ("marked", "unmarked"))
+    expected = prepared(plain, "--heldout", plain).fingerprint
+    assert prepared(marked, "--heldout", marked).fingerprint == expected
+
+
+def test_texts_and_records_in_python_and_the_readers_flags(prepared, text_file, tmp_path):
+    lines = CLEAN.read_text("utf-8").splitlines()
+    records = [{"text": line} for line in lines]
+    expected = prepared(CLEAN, "--heldout", CLEAN).fingerprint
+    bilm_jax.prepare(iter(lines), tmp_path / "a", heldout=records)
+    bilm_jax.prepare(records, tmp_path / "b", heldout=iter(lines))
+    assert {open_corpus(tmp_path / name).fingerprint for name in "ab"} == {expected}
+
+    rows = text_file(["{cut short", *map(json.dumps, records)])
+    prepared(rows, "--input-format=jsonl").refuses("line 1")
+    assert (
+        prepared(rows, "--input-format=jsonl", "--skip-bad-rows").fingerprint
+        == prepared(CLEAN).fingerprint
+    )
 
 
 def test_missing_input_and_existing_output(prepared, bilm, tmp_path):
@@ -159,9 +183,7 @@ def test_text_to_corpus_and_back(prepared, tmp_path, monkeypatch, seed):
     words = [
         "".join(random.choice(list("abé東🙂\u200b\"'"), random.integers(1, 30))) for _ in range(80)
     ]
-    text = [
-        list(random.choice([*words, "<S>", "<UNK>"], random.integers(1, 9))) for _ in range(300)
-    ]
+    text = [list(random.choice([*words, "<UNK>"], random.integers(1, 9))) for _ in range(300)]
     lines = (
         "".join(w + random.choice(spaces) for w in s) + random.choice(["\n", "\r\n", "\r"])
         for s in text

@@ -9,7 +9,9 @@ import pytest
 
 import bilm_jax
 from bilm_jax.inference.spelling import SpellingModel
-from tests import reference
+from tests import reference, tiny
+
+MISREAD = tiny.FIXTURES / "inputs/misread"
 
 
 @pytest.fixture
@@ -58,6 +60,35 @@ def test_an_empty_hypothesis_scores_its_closing_marker(scored):
     assert empty["forward"] == pytest.approx(marker_first["forward"][:1], abs=1e-5)
     assert empty["backward"] == pytest.approx(marker_last["backward"][1:2], abs=1e-5)
     assert empty["log_probability"] < 0
+
+
+def test_records_keep_their_ids(bilm, reference_export):
+    lines = bilm("score", reference_export, MISREAD / "nbest.jsonl").out.splitlines()
+    lengths = {line["id"]: len(line["forward"]) for line in map(json.loads, lines)}
+    assert lengths == {"u1-1": 7, "u1-2": 1, "u1-3": 7}
+
+
+def test_markers_are_not_doubled(bilm, reference_export):
+    for command in ("score", "eval"):
+        marked, plain = (
+            bilm(command, reference_export, MISREAD / f"{x}.txt") for x in ("marked", "unmarked")
+        )
+        assert plain.out and marked.out == plain.out
+    model = bilm_jax.load(reference_export)
+    marked, plain = model.score_sentences([["<s>", "it", "was", "</s>"], ["it", "was"]])
+    assert marked.tokens == plain.tokens and marked.forward == pytest.approx(
+        plain.forward, abs=1e-5
+    )
+
+
+def test_eval_takes_an_iterable_and_the_readers_flags(bilm, reference_export, tmp_path):
+    lines = reference.HELDOUT.read_text("utf-8").splitlines()
+    expected = bilm_jax.load(reference_export).evaluate(iter(lines)).perplexity
+    rows = ["{cut short", *(json.dumps({"text": line}) for line in lines)]
+    (tmp_path / "rows").write_text("\n".join(rows))
+    command = "eval", reference_export, tmp_path / "rows", "--input-format=jsonl", "--json"
+    bilm(*command).refuses("line 1")
+    assert bilm(*command, "--skip-bad-rows").json["perplexity"] == expected
 
 
 def test_a_gpu_is_told_of_bfloat16_unless_the_user_chose(bilm, reference_export, monkeypatch):
