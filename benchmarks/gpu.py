@@ -22,6 +22,7 @@ from bilm_jax.runs.run import Run
 
 STAGES = ["step", "loop", "pytorch", "plain_jax", "model"]
 _LOGGED = 50
+_TRACED = 20
 
 
 class Suite:
@@ -32,15 +33,16 @@ class Suite:
         self.config = load_config(arguments.preset, arguments.set)
 
     def step(self) -> Iterator[Row]:
-        command = module("gpu_step", self.arguments.preset, self.corpus, *self.arguments.set)
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-        yield from map(json.loads, output.splitlines())
+        command = self._command("doctor", self.scratch / "doctor", "--json")
+        found = json.loads(subprocess.check_output(command))
+        for row in found["steps"]:
+            yield {"task": f"step alone, {row.pop('form')}"} | row
 
     def loop(self) -> Iterator[Row]:
         """Five stretches: warming up, plain, with a save, plain, and traced at its end."""
         n = self.arguments.steps
         settings = f"train.steps={5 * n}", f"checkpoint.every_steps={3 * n}", "eval.every_steps=0"
-        traced = f"log.profile_steps=[{5 * n - 20}, {5 * n}]"
+        traced = f"log.profile_steps=[{5 * n - _TRACED + 1}, {5 * n}]"
         run, first_step_s = self._train("loop", *settings, f"log.every_steps={_LOGGED}", traced)
         records = {record["step"]: record for record in run.read_metrics()}
 
@@ -59,6 +61,7 @@ class Suite:
             and 1 - kernels.busy_ms(ran) / (ran[-1].end_ms - ran[0].start_ms),
             "save_costs_s": seconds(3 * n, 5 * n - _LOGGED) - (2 * n - _LOGGED) * step_s,
             "first_step_s": first_step_s,
+            "kernels": kernels.longest(ran, _TRACED)[:40],
             "peak_gb": records[3 * n].get("peak_device_gb"),
         }
 
@@ -85,12 +88,16 @@ class Suite:
 
     def _train(self, name: str, *settings: str) -> tuple[Run, float]:
         run, began = Run(self.scratch / name), time.time()
-        command: list[Any] = [sys.executable, "-m", "bilm_jax", "train", self.arguments.preset]
-        command += ["--data", self.corpus, "--out", run.path]
-        command += [f"--set={x}" for x in (*self.arguments.set, *settings)]
-        subprocess.run(command, check=True)
+        subprocess.run(
+            self._command("train", run.path, *(f"--set={x}" for x in settings)), check=True
+        )
         elapsed_s = max(record.get("elapsed_s", 0) for record in run.read_metrics())
         return run, Path(run.metrics).stat().st_mtime - began - elapsed_s
+
+    def _command(self, verb: str, out: object, *flags: str) -> list[Any]:
+        command = [sys.executable, "-m", "bilm_jax", verb, self.arguments.preset]
+        settings = [f"--set={x}" for x in self.arguments.set]
+        return [*command, "--data", self.corpus, "--out", out, *settings, *flags]
 
 
 def main() -> None:

@@ -93,7 +93,7 @@ def measure(corpus: Path, rates: list[int], scratch: Path) -> Iterator[Row]:
                 predicted = compute_s + waiting_seconds(usual, links, chips=2, seconds_per_flop=0)
                 yield {
                     "mbit_per_s": megabits,
-                    "planned_mb": planned.bytes_sent_per_chip / 1e6,
+                    "planned_mb": sum(one.bytes_sent for one in usual) / 1e6,
                     "sent_mb": sent / 1e6,
                     "alone_s": alone_s,
                     "unlimited_s": compute_s,

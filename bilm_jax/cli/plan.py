@@ -50,22 +50,47 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _describe(plan: "Plan") -> str:
-    source = "from the compiler" if plan.memory_source == "compiler" else "an estimate"
-    kernels = "compiled kernels" if plan.kernels_source == "compiler" else "kernels from shapes"
-    return (
+    lines = [
         f"{plan.target}: {plan.chips} chips, with {plan.rows_per_chip} rows each and "
-        f"{plan.vocabulary:,} words among them\n"
-        f"Memory per chip: {plan.memory_per_chip / 1e9:.2f} GB of "
-        f"{plan.memory_limit / 1e9:.1f} GB ({source}). "
-        + ("It fits.\n" if plan.fits else f"It does not fit. {plan.advice}\n")
-        + f"Each step: {plan.flops_per_step / 1e9:,.1f} GFLOP in all, and "
-        f"{plan.bytes_sent_per_chip / 1e6:,.1f} MB sent by each chip ({source}), "
-        f"{plan.overlapped_fraction:.0%} of it beside compute\n"
-        f"Estimated step: {1e3 * plan.estimated_compute_s:,.1f} ms of compute ({kernels}) and "
-        f"{1e3 * plan.estimated_network_wait_s:,.1f} ms of waiting for the network, while a host "
-        f"makes a batch in {1e3 * plan.estimated_input_s:,.1f} ms\n"
-        f"Estimate, not a measurement: {plan.estimated_tokens_per_s:,.0f} tokens/s, with each chip "
-        f"at {plan.estimated_efficiency:.0%} of the speed of one that trains alone. "
-        f"{plan.steps:,} steps would take {plan.estimated_hours:,.2f} hours, start-up included"
-        + "".join(f"\nWarning: {warning}" for warning in plan.warnings)
-    )
+        f"{plan.vocabulary:,} words among them",
+        _memory(plan),
+        *_step(plan),
+        f"Estimate, not a measurement: {plan.estimated_tokens_per_s:,.0f} tokens/s. "
+        f"{plan.steps:,} steps would take {plan.estimated_hours:,.2f} hours, start-up included",
+        "Estimated minutes of launch/node.sh, if that is the length that reaches the target:",
+        *(f"{x.estimated_minutes:10,.1f}  {x.name} (estimate: {x.basis})" for x in plan.stages),
+        f"{plan.estimated_total_minutes:10,.1f}  in all (estimate)",
+        *(f"Warning: {warning}" for warning in plan.warnings),
+    ]
+    return "\n".join(lines)
+
+
+def _memory(plan: "Plan") -> str:
+    sizes = f"{plan.memory_per_chip / 1e9:.2f} GB of {plan.memory_limit / 1e9:.1f} GB"
+    verdict = {
+        True: "It fits.",
+        False: f"It does not fit. {plan.advice}",
+        None: "Only the compiler can tell whether the activations fit too.",
+    }[plan.fits]
+    if plan.memory_source == "compiler":
+        return f"Memory per chip: {sizes} (from the compiler). {verdict}"
+    return f"Memory per chip: at least {sizes}. {verdict}"
+
+
+def _step(plan: "Plan") -> list[str]:
+    source = "its compiled kernels" if plan.kernels_source == "compiler" else "its FLOPs alone"
+    work = f"Each step: {plan.flops_per_step / 1e9:,.1f} GFLOP in all"
+    time = f"Estimated step: {1e3 * plan.estimated_compute_s:,.1f} ms of compute (from {source})"
+    if plan.bytes_sent_per_chip:
+        work += (
+            f", and {plan.bytes_sent_per_chip / 1e6:,.1f} MB sent by each chip, "
+            f"{plan.overlapped_fraction:.0%} of it beside compute"
+        )
+    if plan.estimated_network_wait_s is None:
+        time += " and an unknown wait for the network"
+    else:
+        time += f" and {1e3 * plan.estimated_network_wait_s:,.1f} ms of waiting for the network"
+    lines = [work, f"{time}, while a host makes a batch in {1e3 * plan.estimated_input_s:,.1f} ms"]
+    if plan.estimated_efficiency is not None and plan.chips > 1:
+        lines.append(f"Each chip works at {plan.estimated_efficiency:.0%} of a lone chip's rate")
+    return lines

@@ -26,10 +26,6 @@ class Iteration(NamedTuple):
     """The matrix is first divided by this Schatten norm: 2, or 4, which is nearer its largest
     singular value."""
 
-    def flops(self, short_side: int, long_side: int) -> int:
-        """Those of `plain`, for one matrix."""
-        return len(self.coefficients) * 2 * short_side**2 * (2 * long_side + short_side)
-
 
 JORDAN = Iteration(((3.4445, -4.7750, 2.0315),) * 5, schatten=2)
 """That of Jordan et al. (2024)."""
@@ -82,12 +78,6 @@ def orthogonalize_sharded(
         x = exchanged(x, before=1, after=0)
         x = exchanged(orthogonalize(compute, iteration, x), before=0, after=1)
     return jnp.split(x, np.cumsum([len(stack) for stack in stacks]))[:-1]
-
-
-def exchanged_bytes(count: int, size: int, devices: int) -> list[int]:
-    """An accelerator's operand in each collective of `orthogonalize_sharded`, for `count` matrices
-    of `size` bfloat16 numbers. A stack goes out and back, and a lone matrix is only gathered."""
-    return [2 * size * -(-count // devices)] * min(count, 2)
 
 
 def plain(iteration: Iteration, x: Matrices) -> Matrices:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from bilm_jax.ops.orthogonalize import (
     POLAR_EXPRESS,
     Iteration,
     Matrices,
-    exchanged_bytes,
     orthogonalize,
     orthogonalize_sharded,
     rounded,
@@ -55,10 +53,6 @@ class _Cut(NamedTuple):
         blocks = math.gcd(method.blocks, shape[-1]) if name.endswith(_CUT_INTO_BLOCKS) else 1
         return cls(directions, math.prod(shape[:-1]) // directions, blocks, shape[-1] // blocks)
 
-    @property
-    def matrices(self) -> int:
-        return self.directions * self.blocks
-
     def apart(self, weight: Array) -> Matrices:
         return weight.reshape(self).swapaxes(1, 2).reshape(-1, self.rows, self.columns)
 
@@ -93,7 +87,7 @@ def build(config: OptimizerConfig) -> Optimizer:
         return matrices | rest, {"momenta": after.trace} | state
 
     dense = optax.GradientTransformationExtraArgs(init, update)
-    return Optimizer(dense, others.table, partial(_flops, method), partial(_traffic, method))
+    return Optimizer(dense, others.table)
 
 
 def _split(weights: Named) -> tuple[Named, Named]:
@@ -146,25 +140,3 @@ def _by_size(cuts: dict[str, _Cut]) -> dict[tuple[int, int], list[str]]:
         if not name.startswith(_FILTERS):
             groups[cut.rows, cut.columns].append(name)
     return groups
-
-
-def _counts(method: _Method, shapes: Shapes) -> dict[tuple[int, int], int]:
-    """The number of matrices of each size that the devices share out."""
-    cuts = _cuts(method, shapes)
-    groups = _by_size(cuts).items()
-    return {sides: sum(cuts[name].matrices for name in names) for sides, names in groups}
-
-
-def _flops(method: _Method, shapes: Shapes, devices: int) -> int:
-    return sum(
-        math.ceil(count / devices) * method.iteration.flops(*sorted(sides))
-        for sides, count in _counts(method, shapes).items()
-    )
-
-
-def _traffic(method: _Method, shapes: Shapes, devices: int) -> list[int]:
-    return [
-        operand
-        for sides, count in _counts(method, shapes).items()
-        for operand in exchanged_bytes(count, math.prod(sides), devices)
-    ]

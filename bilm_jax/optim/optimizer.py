@@ -1,6 +1,6 @@
 """What an optimiser provides, and how its updates are applied."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import optax
@@ -23,10 +23,6 @@ class Optimizer(NamedTuple):
     table: optax.GradientTransformation
     """For the softmax. `update` sees only the words that a step used, so the state must consist of
     trees shaped like the softmax, whose arrays have the word as their first axis."""
-    flops: Callable[[Shapes, int], int] = lambda shapes, devices: 0
-    """The matmul FLOPs of the busiest device, for dense weights of these shapes."""
-    traffic: Callable[[Shapes, int], list[int]] = lambda shapes, devices: []
-    """The bytes of a device's operand in each all-to-all that `dense` needs."""
     has_own_rate: bool = False
     """The directions of `dense` include a learning rate."""
 

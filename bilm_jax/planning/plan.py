@@ -2,51 +2,49 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from bilm_jax.config.keys import override
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.rows import Ids, RowReader
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError, is_out_of_memory
-from bilm_jax.ops.compute import Compute, compute_for
-from bilm_jax.parallel.exchange import Capacity
+from bilm_jax.ops.compute import compute_for
 from bilm_jax.planning import timing
-from bilm_jax.planning.arithmetic import count_collectives, count_memory
 from bilm_jax.planning.compiled import compile_step, memory_needed
-from bilm_jax.planning.counted_kernels import counted_kernels, gradient_kernels, update_kernels
 from bilm_jax.planning.hlo import Collective, Program
-from bilm_jax.planning.kernels import compiled_kernels
-from bilm_jax.planning.targets import Chip, Target
+from bilm_jax.planning.memory import StateBytes
+from bilm_jax.planning.stages import COMPILE_S, START_S, Stage, estimate_stages
+from bilm_jax.planning.targets import Target
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.start.settings import check_devices, check_negatives, resolve
 from bilm_jax.training.step.shape import BatchShape, Sampler
 
-BENCHMARK_WORDS, BENCHMARK_TOKENS = 793_471, 768_648_884 + 30_301_028
+BENCHMARK_WORDS = 793_471
+BENCHMARK_TOKENS = 768_648_884 + 30_301_028
 _LOW_EFFICIENCY = 0.7
-_EFFICIENT_ROWS = 384  # with fewer, much of a step goes to moving the weights
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What only a compiled program can tell is `None` without the target's compiler."""
+
     target: str
     chips: int
     rows_per_chip: int
     vocabulary: int
     memory_per_chip: int
     memory_source: str
-    """`compiler` or `estimate`. The bytes sent have the same source."""
+    """`compiler`, or `estimate`, which counts only the weights and their optimiser state."""
     memory_limit: int
-    fits: bool
+    fits: bool | None
     advice: str | None
     flops_per_step: float
-    bytes_sent_per_chip: int
-    overlapped_fraction: float
+    bytes_sent_per_chip: int | None
+    overlapped_fraction: float | None
     """The fraction of those bytes whose collective has a matmul between its start and its end."""
     table_rows_updated: int
     """By each chip, padding included."""
@@ -54,137 +52,149 @@ class Plan:
     time_loops: int | None
     steps: int
     estimated_compute_s: float
-    estimated_network_wait_s: float
+    estimated_network_wait_s: float | None
     estimated_input_s: float
     """A host's time for a batch. It makes batches while the chips work."""
-    estimated_efficiency: float
-    """Tokens per second and chip, against one chip that takes the same steps alone."""
+    estimated_efficiency: float | None
+    """The needed FLOPs per second and chip, against those of a chip that trains `elmo` alone."""
     estimated_tokens_per_s: float
     estimated_hours: float
-    """Start-up included."""
+    """Those of `bilm train`, start-up included."""
+    stages: list[Stage]
+    """Those of `launch/node.sh`."""
+    estimated_total_minutes: float
     warnings: list[str]
     kernels: list[timing.KernelTime]
-    """What `estimated_compute_s` is the sum of, longest first."""
+    """What `estimated_compute_s` is the sum of, longest first. Only a GPU's compiled program is
+    read for its kernels."""
     kernels_source: str
-    """`compiler` or `estimate`. Only a GPU's compiled program is read for its kernels."""
+    """`compiler`, or `estimate` where the time comes from the step's FLOPs alone."""
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    memory: int
+    fits: bool | None
+    program: Program | None = None
 
 
 def plan(config: Config, target: Target, corpus: Corpus | None) -> Plan:
     """With no corpus, this assumes the benchmark's sizes."""
+    chip = target.chip
+    tokens = config.train.tokens_per_step
     check_devices(config, target.chips)
-    tokens, chip = config.train.tokens_per_step, target.chip
-    steps_per_epoch = (corpus.train.targets if corpus else BENCHMARK_TOKENS) // tokens
-    if not steps_per_epoch:
+    corpus_tokens = corpus.train.targets if corpus else BENCHMARK_TOKENS
+    if corpus_tokens < tokens:
         raise BilmError("The corpus has fewer tokens than one batch. Lower train.global_batch.")
-    config, vocabulary = resolve(config, config.train.total_steps(steps_per_epoch)), BENCHMARK_WORDS
-    sample, spellings = _made_up_text(config)
-    if corpus:
-        sample = RowReader(corpus.train, config.train, config.seed).sample
-        spellings, vocabulary = corpus.train.spellings, len(corpus.vocabulary)
-    check_negatives(config, vocabulary)
-    shape = BatchShape.fitting(sample, spellings, config, vocabulary, target.chips)
-    compute = Compute("float32" if config.train.precision == "float32" else "bfloat16", True)
-    if target.devices:
-        compute = compute_for(target.devices[0], config.train.precision, config.cluster.lstm)
-    counted = count_memory(shape, compute)
-    memory, program = _compile(shape, spellings, target, compute, counted.total)
-    found = program.collectives(target.chips) if program else None
-    usual = [x for x in found or count_collectives(shape, compute) if x.in_every_step]
-    sent = sum(x.bytes_sent for x in usual)
+    steps = config.train.total_steps(corpus_tokens // tokens)
+    shape, spellings = _batch_shape(resolve(config, steps), corpus, target.chips)
 
-    gpu_program = program if target.is_gpu else None
-    kernels = compiled_kernels(gpu_program) if gpu_program else counted_kernels(shape, compute)
-    compute_s = timing.compute_seconds(chip, compute.dtype, kernels)
-    flops = max(program.matmul_flops() if program else 0, shape.flops / target.chips)
-    wait_s = timing.waiting_seconds(usual, chip.links, target.chips, compute_s / flops)
+    dtype = _dtype(config, target)
+    state = StateBytes.on_a_chip(shape, target.chips)
+    compiled = _compile(shape, spellings, target, state)
+    program = compiled.program
+    collectives = program.collectives(target.chips) if program else None
+    sent, overlapped = _traffic(collectives) if collectives is not None else (None, None)
+
+    step = timing.estimate_step(chip, target.chips, dtype, shape.flops, program)
     input_s = tokens * min(1, chip.host_chips / target.chips) / timing.HOST_TOKENS_PER_S
-    step_s = max(compute_s + wait_s, input_s)
-    steps = config.train.total_steps(steps_per_epoch)
-    efficiency = _useful_fraction(shape, sample, spellings, chip, compute) * (compute_s / step_s)
+    step_s = max(step.total_s, input_s)
+    alone_s = chip.usual_seconds(dtype, shape.flops / target.chips)
+    efficiency = 1.0 if target.chips == 1 else min(1.0, alone_s / step_s) if program else None
+    stages = estimate_stages(shape, target, dtype, corpus_tokens, steps, step_s)
     return Plan(
         target=target.name,
         chips=target.chips,
         rows_per_chip=shape.rows,
-        vocabulary=vocabulary,
-        memory_per_chip=memory,
+        vocabulary=shape.vocabulary,
+        memory_per_chip=compiled.memory,
         memory_source="compiler" if program else "estimate",
         memory_limit=int(chip.memory),
-        fits=memory <= chip.memory,
-        advice=None if memory <= chip.memory else counted.advice,
+        fits=compiled.fits,
+        advice=state.advice(compiled.memory) if compiled.fits is False else None,
         flops_per_step=shape.flops,
         bytes_sent_per_chip=sent,
-        overlapped_fraction=sum(x.bytes_sent for x in usual if x.ends_at > x.starts_at)
-        / (sent or 1),
+        overlapped_fraction=overlapped,
         table_rows_updated=shape.capacity.served,
-        collectives=found,
+        collectives=collectives,
         time_loops=len(program.time_loops()) if program else None,
         steps=steps,
-        estimated_compute_s=compute_s,
-        estimated_network_wait_s=wait_s,
+        estimated_compute_s=step.compute_s,
+        estimated_network_wait_s=step.network_wait_s,
         estimated_input_s=input_s,
         estimated_efficiency=efficiency,
         estimated_tokens_per_s=tokens / step_s,
-        estimated_hours=(timing.START_UP_S + steps * step_s) / 3600,
-        warnings=_warnings(shape, efficiency, compute_s, wait_s, input_s),
-        kernels=timing.kernel_times(chip, compute.dtype, kernels),
-        kernels_source="compiler" if gpu_program else "estimate",
+        estimated_hours=(START_S + COMPILE_S + steps * step_s) / 3600,
+        stages=stages,
+        estimated_total_minutes=sum(stage.estimated_minutes for stage in stages),
+        warnings=_warnings(shape, efficiency, step, input_s),
+        kernels=step.kernels,
+        kernels_source="compiler" if step.kernels else "estimate",
     )
 
 
+def _batch_shape(config: Config, corpus: Corpus | None, chips: int) -> tuple[BatchShape, Spellings]:
+    vocabulary = len(corpus.vocabulary) if corpus else BENCHMARK_WORDS
+    check_negatives(config, vocabulary)
+    sample: Sampler
+    if corpus:
+        sample = RowReader(corpus.train, config.train, config.seed).sample
+        spellings = corpus.train.spellings
+    else:
+        sample, spellings = _made_up_text(config)
+    return BatchShape.fitting(sample, spellings, config, vocabulary, chips), spellings
+
+
+def _dtype(config: Config, target: Target) -> str:
+    if target.devices:
+        return compute_for(target.devices[0], config.train.precision).dtype
+    return "float32" if config.train.precision == "float32" else "bfloat16"
+
+
 def _compile(
-    shape: BatchShape, spellings: Spellings, target: Target, compute: Compute, counted: int
-) -> tuple[int, Program | None]:
-    """Returns the memory that a chip needs, and the program if there is a compiler for it."""
+    shape: BatchShape, spellings: Spellings, target: Target, state: StateBytes
+) -> _Compiled:
+    limit = int(target.chip.memory)
     if not target.devices:
-        extra = "plan-gpu" if target.is_gpu else "tpu"
+        extra = "plan-gpu" if target.chip.is_gpu else "tpu"
         log.warning(
-            f"Without the `{extra}` extra the step cannot be compiled. Memory and traffic are "
-            "counted from its shapes, and none of the traffic is taken to overlap with compute."
+            f"Without the `{extra}` extra the step cannot be compiled, so this plan knows neither "
+            "the memory of its activations nor its traffic."
         )
-        return counted, None
+        return _Compiled(state.total, fits=False if state.total > limit else None)
     log.info(f"Compiling the step for {target.name}; at full size this takes a minute or more")
+    config = shape.config
+    compute = compute_for(target.devices[0], config.train.precision, config.cluster.lstm)
     try:
         compiled = compile_step(shape, spellings, target.devices, compute)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         log.warning(str(error).partition("\n")[0])
-        return max(counted, int(target.chip.memory) + 1), None
-    return memory_needed(compiled), Program(compiled.as_text() or "")
+        return _Compiled(max(state.total, limit + 1), fits=False)
+    memory = memory_needed(compiled)
+    return _Compiled(memory, fits=memory <= limit, program=Program(compiled.as_text() or ""))
 
 
-def _useful_fraction(
-    shape: BatchShape, sample: Sampler, spellings: Spellings, chip: Chip, compute: Compute
-) -> float:
-    """The time in which one chip would compute the whole step, over the time that all chips spend.
-    The lone chip updates the weights once, and takes the rows in microbatches of a good size."""
-    if shape.devices == 1:
-        return 1.0
-    batch = shape.config.train.global_batch
-    rows = max(shape.microbatch_rows, min(batch, _EFFICIENT_ROWS))
-    config = override(shape.config, {"train.global_batch": rows, "cluster.microbatches": 1}, "plan")
-    microbatch = BatchShape.fitting(sample, spellings, config, shape.vocabulary, 1)
-    all_words = shape.devices * shape.capacity.served
-    whole = replace(shape, devices=1, capacity=Capacity(all_words, all_words))
-    seconds = partial(timing.compute_seconds, chip, compute.dtype)
-    alone_s = batch / rows * seconds(gradient_kernels(microbatch, compute))
-    alone_s += seconds(update_kernels(whole, compute))
-    # The two shapes come from different samples of the text, which may put this a little over 1.
-    return min(1.0, alone_s / (shape.devices * seconds(counted_kernels(shape, compute))))
+def _traffic(collectives: list[Collective]) -> tuple[int, float]:
+    """Returns the bytes that a chip sends in a usual step, and the fraction beside compute."""
+    usual = [x for x in collectives if x.in_every_step]
+    sent = sum(x.bytes_sent for x in usual)
+    return sent, sum(x.bytes_sent for x in usual if x.ends_at > x.starts_at) / (sent or 1)
 
 
 def _warnings(
-    shape: BatchShape, efficiency: float, compute_s: float, wait_s: float, input_s: float
+    shape: BatchShape, efficiency: float | None, step: timing.StepTime, input_s: float
 ) -> list[str]:
     warnings = []
-    if input_s > compute_s + wait_s:
+    if input_s > step.total_s:
         warnings.append("The chips may wait for their host, at the rate of two of its cores.")
-    if efficiency < _LOW_EFFICIENCY:
+    if efficiency is not None and efficiency < _LOW_EFFICIENCY:
         warnings.append(
             f"More chips buy little here: these {shape.devices} do the work of "
             f"{efficiency * shape.devices:.1f}. Each has {shape.rows} rows, and waits for the "
-            f"network for {wait_s / (compute_s + wait_s):.0%} of a step. Use fewer chips, or a "
-            "larger train.global_batch."
+            f"network for {1 - step.compute_s / step.total_s:.0%} of a step. Use fewer chips, or "
+            "a larger train.global_batch."
         )
     return warnings
 

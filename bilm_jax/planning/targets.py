@@ -56,6 +56,23 @@ class Chip:
     launch_s: float = 2e-6
     float32_slowdown: float = 14
     """How many times as long a matmul takes in float32."""
+    step_utilisation: float = 0.52
+    """The fraction of a large matmul's rate that a whole step reaches, as `elmo`'s compiled kernels
+    give it."""
+    is_gpu: bool = False
+
+    def matmul_rate(self, dtype: str) -> float:
+        slowdown = self.float32_slowdown if dtype == "float32" else 1
+        return self.utilisation * self.flops_per_s / slowdown
+
+    def usual_seconds(self, dtype: str, flops: float) -> float:
+        """The time of that much of a step's arithmetic, on a chip that trains alone."""
+        return flops / (self.step_utilisation * self.matmul_rate(dtype))
+
+
+def _gpu(memory: float, flops_per_s: float, memory_bytes_per_s: float, *links: float) -> Chip:
+    node = Links(_NODE_GPUS, *links)
+    return Chip(memory, flops_per_s, memory_bytes_per_s, node, _NODE_GPUS, is_gpu=True)
 
 
 _CHIPS = {
@@ -63,10 +80,10 @@ _CHIPS = {
     "v5e": Chip(17.2e9, 197e12, 820e9, Links.torus(90e9), 4),
     "v5p": Chip(103e9, 459e12, 2460e9, Links.torus(200e9), 4),
     "v6e": Chip(34.4e9, 920e12, 1640e9, Links.torus(180e9), 4),
-    "a100": Chip(80e9, 312e12, 2039e9, Links(_NODE_GPUS, 200e9, 100e9, 22e9), _NODE_GPUS),
-    "h100": Chip(80e9, 989e12, 3350e9, Links(_NODE_GPUS, 300e9, 200e9, 45e9), _NODE_GPUS),
-    "h200": Chip(141e9, 989e12, 4800e9, Links(_NODE_GPUS, 300e9, 200e9, 45e9), _NODE_GPUS),
-    "b200": Chip(180e9, 2250e12, 7670e9, Links(_NODE_GPUS, 600e9, 200e9, 45e9), _NODE_GPUS),
+    "a100": _gpu(80e9, 312e12, 2039e9, 200e9, 100e9, 22e9),
+    "h100": _gpu(80e9, 989e12, 3350e9, 300e9, 200e9, 45e9),
+    "h200": _gpu(141e9, 989e12, 4800e9, 300e9, 200e9, 45e9),
+    "b200": _gpu(180e9, 2250e12, 7670e9, 600e9, 200e9, 45e9),
 }
 _TPU_SIDES = {generation.chip: generation.sides for generation in GENERATIONS.values()}
 _TPU_KINDS = {
@@ -95,10 +112,6 @@ class Target:
     chips: int
     devices: "list[jax.Device] | None"
     """What to compile for, where that is possible without the hardware."""
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.name.partition(":")[0] in _GPUS
 
 
 def find_target(name: str, network_gbits: float | None = None) -> Target:
@@ -176,7 +189,8 @@ def _tpu_devices(name: str) -> "list[jax.Device] | None":
         raise BilmError(f"--target {name}: libtpu knows no such slice: {error}") from None
 
 
-def _local() -> Target:
+def own_chip() -> Chip:
+    """Returns this process's kind of device. One that is not known is timed on a large matmul."""
     import jax
 
     from bilm_jax.ops.compute import compute_for
@@ -185,11 +199,19 @@ def _local() -> Target:
     devices = jax.local_devices()
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", host)
+    if known := chip_of(devices[0].device_kind):
+        return replace(known, memory=memory)
     timed = compute_for(devices[0], "auto")
-    rate = matmul_rate(timed)
-    # Whole steps reach these fractions of a large matmul's rate, on CPUs and on an H100.
-    utilisation, link = (0.7, 10e9) if devices[0].platform == "cpu" else (0.43, 200e9)
-    chip = Chip(memory, rate, math.inf, Links.torus(link), len(devices), utilisation, launch_s=0)
+    chip = Chip(memory, matmul_rate(timed), math.inf, Links.torus(200e9), len(devices), 1.0)
     if timed.dtype == "float32":
         chip = replace(chip, float32_slowdown=1)
-    return Target("local", chip, len(devices), devices)
+    if devices[0].platform == "cpu":  # its devices share the cores
+        rate = chip.flops_per_s / len(devices)
+        return replace(chip, flops_per_s=rate, links=Links.torus(10e9), step_utilisation=0.7)
+    return chip
+
+
+def _local() -> Target:
+    import jax
+
+    return Target("local", own_chip(), jax.local_device_count(), jax.local_devices())

@@ -1,7 +1,8 @@
 """An estimate of a step's time, from its kernels and its collectives.
 
 A kernel takes the time of a launch, plus the longer of its arithmetic and its memory traffic. That
-knows nothing of caches, or of a kernel's own inefficiency.
+knows nothing of caches, or of a kernel's own inefficiency. Only a GPU's compiled program is read
+for its kernels. Without one, the step's FLOPs go at the rate that whole steps usually reach.
 """
 
 import math
@@ -9,11 +10,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bilm_jax.planning.hlo import Collective
-from bilm_jax.planning.kernels import Kernel
+from bilm_jax.planning.hlo import Collective, Program
+from bilm_jax.planning.kernels import Kernel, compiled_kernels
 from bilm_jax.planning.targets import Chip, Links
 
-START_UP_S = 43 + 25  # measured on an H100's host: compiling, and all else before the first step
 HOST_TOKENS_PER_S = 3.5e6  # measured on two cores; more are not counted, since that is unmeasured
 
 
@@ -26,11 +26,37 @@ class KernelTime:
     estimated_s: float
 
 
+@dataclass(frozen=True)
+class StepTime:
+    compute_s: float
+    network_wait_s: float | None
+    """Only a compiled program can tell."""
+    kernels: list[KernelTime]
+    """What `compute_s` is the sum of, longest first, where the kernels are known."""
+
+    @property
+    def total_s(self) -> float:
+        return self.compute_s + (self.network_wait_s or 0)
+
+
+def estimate_step(
+    chip: Chip, chips: int, dtype: str, flops: float, program: Program | None
+) -> StepTime:
+    """`flops` are those that the whole step needs, on all chips."""
+    compute_s = chip.usual_seconds(dtype, flops / chips)
+    if program is None:
+        return StepTime(compute_s, None if chips > 1 else 0.0, [])
+    kernels = kernel_times(chip, dtype, compiled_kernels(program)) if chip.is_gpu else []
+    if kernels:
+        compute_s = sum(kernel.estimated_s for kernel in kernels)
+    usual = [x for x in program.collectives(chips) if x.in_every_step]
+    seconds_per_flop = compute_s / max(program.matmul_flops(), flops / chips)
+    return StepTime(compute_s, waiting_seconds(usual, chip.links, chips, seconds_per_flop), kernels)
+
+
 def compute_seconds(chip: Chip, dtype: str, kernels: Sequence[Kernel]) -> float:
     """The time in which one chip would run these, if it never waited for others."""
-    flops_per_s = chip.utilisation * chip.flops_per_s
-    if dtype == "float32":
-        flops_per_s /= chip.float32_slowdown
+    flops_per_s = chip.matmul_rate(dtype)
     bytes_per_s = chip.memory_utilisation * chip.memory_bytes_per_s
     return sum(
         x.launches * (chip.launch_s + max(x.flops / flops_per_s, x.bytes / bytes_per_s))

@@ -128,17 +128,19 @@ def require_accelerator() -> None:
             )
 
 
+def bfloat16_instructions() -> str | None:
+    """Returns the name of this CPU's instructions for bfloat16 matmuls, if it has any."""
+    flags = set(_CPU_INFO.read_text().split()) if _CPU_INFO.exists() else set()
+    return next((name for flag, name in _BFLOAT16_INSTRUCTIONS.items() if flag in flags), None)
+
+
 def unused_bfloat16(platform_in_use: str, dtype: str) -> str | None:
     """A notice, if the job multiplies in float32 on a CPU that has instructions for bfloat16."""
-    if platform_in_use != "cpu" or dtype != "float32" or not _CPU_INFO.exists():
-        return None
-    words = set(_CPU_INFO.read_text().split())
-    for flag, name in _BFLOAT16_INSTRUCTIONS.items():
-        if flag in words:
-            return (
-                f"This CPU has {name}, so --set train.precision=bfloat16 should train faster. "
-                "It changes the results by rounding."
-            )
+    if platform_in_use == "cpu" and dtype == "float32" and (name := bfloat16_instructions()):
+        return (
+            f"This CPU has {name}, so --set train.precision=bfloat16 should train faster. "
+            "It changes the results by rounding."
+        )
     return None
 
 

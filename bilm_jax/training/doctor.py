@@ -1,10 +1,10 @@
-"""A short check that a cluster can hold a run: its hosts, devices, folder, network and storage."""
+"""A short check that a cluster can hold a run: its hosts, folder, network, storage and step."""
 
 import contextlib
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,14 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from bilm_jax.corpus.mixture import Mixture
+from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import exists, is_remote, read_file, replace_file
 from bilm_jax.parallel.mesh import AXIS, REPLICATED
+from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.runtime import processes
 from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.saving import Saver
 from bilm_jax.training.step.state import StateLayout
+from bilm_jax.training.step_check import StepCheck, check_step
+from bilm_jax.training.trainer import state_layout
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,12 @@ class Checkup:
     """The part of a save for which training waits."""
     save_s: float
     restore_s: float
+    step: StepCheck
 
 
-def examine(run: Run, layout: StateLayout, watchdog: Watchdog) -> Checkup:
+def examine(run: Run, record: RunRecord, corpora: Sequence[Corpus], watchdog: Watchdog) -> Checkup:
     """Works in a scratch folder inside the run's, and leaves the run itself as it is."""
+    layout = state_layout(record, None)
     with watchdog.expect("checking the cluster"):
         own = socket.gethostname(), jax.local_device_count(), jax.local_devices()[0].device_kind
         hosts = [Host(*host) for host in processes.gather(own)]
@@ -52,7 +59,9 @@ def examine(run: Run, layout: StateLayout, watchdog: Watchdog) -> Checkup:
         with _scratch_run(run) as scratch:
             _check_sharing(scratch, hosts, watchdog.timeout_s)
             storage = _time_checkpoint(scratch, layout, watchdog)
-    return Checkup(hosts, 4 * parameters, all_reduce_s, *storage)
+    with contextlib.closing(Mixture(corpora, record.data_order, record.config)) as data:
+        step = check_step(record.config, layout, data, watchdog)
+    return Checkup(hosts, 4 * parameters, all_reduce_s, *storage, step)
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ class Trainer:
         self._upcoming = self._batches.starting_at(self.first_position.step)
         hyper = Hyperparameters.of(self._config, start.record.warm_up_after_freeze)
         self._constants = self._batches.spellings, jax.tree.map(partial(replicate, mesh), hyper)
-        self._on_devices = cache(partial(_place_flags, mesh))
+        self._on_devices = cache(partial(place_flags, mesh))
 
     def meter(self) -> Meter:
         # CPU devices in one process share its cores.
@@ -217,7 +217,7 @@ class Trainer:
             log.info(faster)
 
 
-def _place_flags(mesh: Mesh, flags: Flags) -> jax.Array:
+def place_flags(mesh: Mesh, flags: Flags) -> jax.Array:
     return from_local(mesh, np.array([flags] * len(mesh.local_devices), np.int32))
 
 

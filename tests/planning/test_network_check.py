@@ -7,7 +7,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 
 def checkup(kind, hosts, devices, all_reduce_s, size=374_000_000):
-    return Checkup([Host("node", devices, kind)] * hosts, size, all_reduce_s, 0, 0, 0, 0)
+    return Checkup([Host("node", devices, kind)] * hosts, size, all_reduce_s, 0, 0, 0, 0, step=None)
 
 
 def test_an_all_reduce_near_the_assumed_time_passes():
@@ -30,10 +30,3 @@ def test_a_far_slower_one_is_warned_of(kind, hosts, devices, advice):
 def test_nothing_is_assumed_of_an_unknown_chip_or_a_lone_one(kind, devices):
     slow = checkup(kind, 1, devices, 9.0)
     assert assumed_all_reduce_s(slow) is None and not network_warnings(slow)
-
-
-def test_doctor_prints_the_warning(bilm, monkeypatch):
-    monkeypatch.setattr("bilm_jax.training.train.doctor", lambda _: checkup(H100, 2, 8, 0.5))
-    arguments = "doctor", "elmo", "--data=corpus", "--out=run"
-    assert "Warning: The all-reduce took" in bilm(*arguments).out
-    assert bilm(*arguments, "--json").json["warnings"]

@@ -13,8 +13,14 @@ from bilm_jax.ops.lstm.scan import _over_time
 from bilm_jax.parallel.mesh import AXIS, SHARDED, make_mesh
 from bilm_jax.planning.hlo import Collective, Program
 from bilm_jax.planning.kernels import Kernel, compiled_kernels
+from bilm_jax.planning.memory import StateBytes
 from bilm_jax.planning.targets import Chip, Links, find_target
-from bilm_jax.planning.timing import collective_seconds, compute_seconds, waiting_seconds
+from bilm_jax.planning.timing import (
+    collective_seconds,
+    compute_seconds,
+    estimate_step,
+    waiting_seconds,
+)
 from tests import tiny
 
 TABLE = 793_471 * 512
@@ -96,10 +102,12 @@ def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_lo
     assert plan["time_loops"] == 4  # two layers, each forward and backward
     assert not any(one["in_time_loop"] for one in plan["collectives"])
     assert max(one["largest_array"] for one in plan["collectives"]) < table_shard / 100
-    counted = "plan", tiny.CONFIG, "--target=a100:4", "--set=train.precision=float32", "--json"
-    assert bilm(*counted).json["bytes_sent_per_chip"] == pytest.approx(
-        plan["bytes_sent_per_chip"], rel=0.01
+    assert plan["bytes_sent_per_chip"] == sum(
+        one["bytes_sent"] for one in plan["collectives"] if one["in_every_step"]
     )
+    assert plan["estimated_network_wait_s"] > 0 and 0 < plan["estimated_efficiency"] < 1
+    shapes = bilm("plan", tiny.CONFIG, "--target=a100:4", "--json").json
+    assert 0.5 < shapes["memory_per_chip"] / plan["memory_per_chip"] < 1
 
 
 def test_a_collective_in_a_time_loop_would_be_found():
@@ -147,30 +155,39 @@ def no_gpu_compiler(monkeypatch):
     monkeypatch.setattr("bilm_jax.planning.targets.find_spec", lambda name: None)
 
 
-def test_an_uncompiled_plan_counts_what_the_compiler_found_muon_to_send(bilm, no_gpu_compiler):
-    muon, adam = (
-        bilm("plan", "elmo-node", "--target=h100:8", "--json", x).json["bytes_sent_per_chip"]
-        for x in ("--set=optimizer.orthogonalize=whole", ADAM)
-    )
-    # The compiled programs were recorded to the nearest megabyte.
-    assert muon - adam == pytest.approx(454e6 - 401e6, abs=1e6)
-
-
-def test_a_gpu_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu_compiler):
-    result = bilm("plan", "elmo", "--target", "h100:1", "--json")
+def test_a_plan_without_the_compiler_gives_only_what_shapes_can_tell(bilm, no_gpu_compiler):
+    result = bilm("plan", "elmo", "--target", "h100:8", "--json")
     plan = result.json
-    assert plan["flops_per_step"] / 7680 == pytest.approx(590e6, rel=0.05)
-    assert plan["fits"] and plan["memory_source"] == "estimate" and plan["bytes_sent_per_chip"] == 0
-    assert plan["estimated_compute_s"] == pytest.approx(14.4e-3, rel=0.05)  # as when compiled
-    assert plan["kernels_source"] == "estimate" and plan["kernels"][0]["name"] == "LSTM gates"
-    assert sum(x["estimated_s"] for x in plan["kernels"]) == pytest.approx(
-        plan["estimated_compute_s"]
-    )
-    assert plan["estimated_efficiency"] == 1 and not plan["warnings"] and "plan-gpu" in result.err
-    text = bilm("plan", "elmo", "--target", "h100:8", "--set", "train.global_batch=131072").out
-    assert "does not fit. Raise cluster.microbatches" in text and "not a measurement" in text
-    advised = "--set=train.global_batch=131072", "--set=cluster.microbatches=16", "--json"
-    assert bilm("plan", "elmo-fast", "--target", "h100:8", *advised).json["fits"]
+    assert plan["flops_per_step"] / 7680 == pytest.approx(620e6, rel=0.05)
+    assert plan["memory_source"] == plan["kernels_source"] == "estimate"
+    weights_and_accumulators = 2 * 4 * (93.6e6 + 793_471 * 513)
+    assert plan["memory_per_chip"] == pytest.approx(weights_and_accumulators / 8, rel=0.02)
+    unknown = "fits", "bytes_sent_per_chip", "estimated_network_wait_s", "estimated_efficiency"
+    assert [plan[key] for key in unknown] == [None] * 4 and "plan-gpu" in result.err
+
+
+def test_the_stages_add_up_and_follow_the_settings(bilm, no_gpu_compiler):
+    def minutes(*settings):
+        plan = bilm("plan", "elmo-node", "--target=h100:8", "--json", *settings).json
+        stages = {stage["name"]: stage["estimated_minutes"] for stage in plan["stages"]}
+        assert sum(stages.values()) == pytest.approx(plan["estimated_total_minutes"])
+        assert stages["start-up"] + stages["training"] == pytest.approx(
+            60 * plan["estimated_hours"]
+        )
+        return stages
+
+    usual = minutes()
+    often = minutes("--set=eval.every_steps=1000", "--set=checkpoint.every_steps=1000")
+    assert often["evaluations"] == pytest.approx(usual["evaluations"] * 66 / 7)
+    assert {name for name in usual if often[name] != usual[name]} == {"evaluations", "saves"}
+
+
+def test_a_plan_is_labelled_an_estimate_and_says_what_to_change(bilm, no_gpu_compiler):
+    text = bilm("plan", "elmo", "--target", "v5e:1x1", "--set=model.lstm.dim=4096").out
+    assert "does not fit. Use more chips, or prepare" in text and "not a measurement" in text
+    stages = text.partition("launch/node.sh")[2].splitlines()[1:]
+    assert len(stages) == 10 and all("(estimate" in line for line in stages)
+    assert "Raise cluster.microbatches" in StateBytes(dense=2, table=3).advice(needed=9)
     bilm("plan", "elmo", "--target", "h100:256").refuses("does not divide", "512")
     bilm("plan", "elmo", "--target", "v5e:64").refuses("v5e:8x8")
     bilm("plan", "elmo", "--target", "v5e:8x8", "--network-gbits", 9).refuses("nodes of GPUs")
@@ -199,23 +216,20 @@ def test_a_slice_that_cannot_exist_is_refused(bilm):
     bilm("plan", "elmo", "--target", "v3-8").refuses("v5litepod-64")
 
 
-def test_sharing_muons_work_does_not_count_as_efficiency(bilm, no_gpu_compiler, monkeypatch):
-    monkeypatch.setattr("bilm_jax.planning.timing.HOST_TOKENS_PER_S", 1e9)
-    monkeypatch.setattr("bilm_jax.planning.timing.waiting_seconds", lambda *_: 0.0)
-    whole = "--set=optimizer.orthogonalize=whole"
-    result = bilm("plan", "elmo-node", "--target=h100:8", whole, "--json")
-    assert 0.9 < result.json["estimated_efficiency"] < 1
+def test_a_plan_warns_of_a_slow_host(bilm, no_gpu_compiler, monkeypatch):
+    monkeypatch.setattr("bilm_jax.planning.timing.HOST_TOKENS_PER_S", 1e6)
+    plan = bilm("plan", "elmo-node", "--target", "h100:8", "--json").json
+    assert "wait for their host" in plan["warnings"][0]
+    assert plan["estimated_tokens_per_s"] == pytest.approx(1e6)
 
 
-def test_a_plan_warns_of_too_few_rows_a_slow_network_and_a_slow_host(bilm, no_gpu_compiler):
-    assert "More chips buy little" in bilm("plan", "elmo", "--target", "h100:8").out
-    assert "wait for their host" in bilm("plan", "elmo-node", "--target", "b200:8").out
+def test_a_slow_network_adds_to_a_compiled_steps_wait_and_not_to_its_compute(no_gpu_compiler):
     fast, slow = (
-        bilm("plan", "elmo-node", "--target", "h200:16", "--json", *network).json
-        for network in ((), ("--network-gbits", 25))
+        estimate_step(find_target("h200:16", gbits).chip, 16, "bfloat16", 1, Program(SCHEDULED))
+        for gbits in (None, 0.01)
     )
-    assert slow["estimated_network_wait_s"] > 20 * fast["estimated_network_wait_s"]
-    assert slow["estimated_compute_s"] == fast["estimated_compute_s"]
+    assert slow.network_wait_s > 20 * fast.network_wait_s
+    assert slow.compute_s == fast.compute_s == sum(x.estimated_s for x in fast.kernels)
 
 
 def plan_with_compiler(*arguments):
@@ -268,6 +282,21 @@ def test_muon_keeps_a_pod_fast():
 @pytest.mark.parametrize("preset, most_s", [("elmo", 14.5e-3), ("elmo-fast", 17e-3)])
 def test_the_kernels_of_one_gpus_step_move_few_bytes(preset, most_s):
     assert plan_with_compiler(preset, "--target", "h100:1")["estimated_compute_s"] < most_s
+
+
+@pytest.mark.drill
+@needs_gpu_compiler
+def test_flops_alone_give_about_the_compiled_time_of_the_papers_step(bilm, no_gpu_compiler):
+    arguments = "elmo", "--target", "h100:1"
+    assert bilm("plan", *arguments, "--json").json["estimated_compute_s"] == pytest.approx(
+        plan_with_compiler(*arguments)["estimated_compute_s"], rel=0.05
+    )
+
+
+@pytest.mark.drill
+@needs_gpu_compiler
+def test_too_few_rows_for_each_chip_are_warned_of():
+    assert "More chips buy little" in compiled_plan("elmo", "--target", "h100:8")["warnings"][0]
 
 
 @pytest.mark.drill

@@ -19,7 +19,7 @@ from bilm_jax.ops.lstm import scan
 from bilm_jax.ops.lstm.cell import Activations, Kernels, LSTMState, clip, update_from_parts
 from bilm_jax.ops.lstm.packing import deinterleave, interleave, join_rows
 
-_MOST_POSITIONS = 32
+MOST_POSITIONS = 32
 
 
 class _Weights(NamedTuple):
@@ -46,7 +46,7 @@ def run(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[Activations, LSTMState]:
     """Compile time grows with the window, so a long one falls back on `scan`."""
-    layer = _unrolled if x.shape[1] <= _MOST_POSITIONS else scan.run
+    layer = _unrolled if x.shape[1] <= MOST_POSITIONS else scan.run
     return layer(config, compute, kernels, x, state)
 
 
