@@ -42,7 +42,8 @@ peers: .venv-peers/done .venv-bilm-tf/done .venv-flair/done
 
 requirements:
 	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet \
-		--extra demo --extra dev --extra onnx --extra plan-gpu pyproject.toml --output-file requirements.txt
+		--extra demo --extra dev --extra onnx --extra plan-gpu --extra s3 \
+		pyproject.toml --output-file requirements.txt
 
 .venv/demo.done: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=...")'
@@ -51,8 +52,12 @@ requirements:
 	touch $@
 
 .venv/dev.done: .venv/demo.done
-	$(BIN)/python $(INSTALL) --editable '.[dev,onnx]'
+	$(BIN)/python $(INSTALL) --editable '.[dev,onnx,s3]'
 	touch $@
+
+# A real S3 server for the mirror's tests, which skip without one.
+.venv-minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge minio-server
 
 .venv-peers/done: pyproject.toml
 	$(PYTHON) -m venv .venv-peers

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bilm_jax.tasks.task_model import load_task as load_task
     from bilm_jax.text.sentence_lists import batch_to_ids as batch_to_ids
     from bilm_jax.training.train import train as train
+    from bilm_jax.tuning.reach import reach as reach
     from bilm_jax.tuning.tune import tune as tune
 
 _HOMES = {
@@ -30,6 +31,7 @@ _HOMES = {
     "Config": "config.schema",
     "train": "training.train",
     "tune": "tuning.tune",
+    "reach": "tuning.reach",
     "export": "inference.export",
     "load": "inference.model",
     "Model": "inference.model",

@@ -13,6 +13,7 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     DIVERGED = 3
+    FELL_SHORT = 4
     PREEMPTED = 75
     INTERRUPTED = 130
 
@@ -63,6 +64,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or xla_status == "RESOURCE_EXHAUSTED"
 
 
+_NO_GPU_BACKEND = r"Unable to initialize backend '(cuda|gpu)'"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MISTAKES = (
     errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT,
@@ -81,6 +83,9 @@ def explain(error: Exception) -> tuple[str, Exit]:
     if is_out_of_memory(error):
         cause = str(error).partition("\n")[0]
         return f"Out of memory: {cause} `bilm plan` shows what a config needs.", Exit.BAD_INPUT
+    if isinstance(error, RuntimeError) and re.search(_NO_GPU_BACKEND, str(error)):
+        advice = "Check the driver with nvidia-smi, and that the `cuda` or `cuda12` extra suits it."
+        return f"{error} {advice}", Exit.BAD_INPUT
     message = "".join(traceback.format_exception(error))
     if re.search(r"Gloo|NCCL|CoordinationService", str(error)):
         message += "A collective failed. If another process failed first, its log has the cause."

@@ -20,9 +20,9 @@ spec:
           backoffLimit: 0 # one failed pod restarts them all
           podFailurePolicy:
             rules:
-              # Bad input, divergence and Ctrl-C are never restarted.
+              # Bad input, divergence, a missed target and Ctrl-C are never restarted.
               - action: FailJob
-                onExitCodes: {containerName: train, operator: In, values: [2, 3, 130]}
+                onExitCodes: {containerName: train, operator: In, values: [2, 3, 4, 130]}
           template:
             spec:
               restartPolicy: Never

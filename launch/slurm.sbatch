@@ -6,8 +6,8 @@ earlier_jobs=${1:-0}
 set --
 
 export BILM_ACCELERATOR=@{accelerator}
-if ((@{whole_nodes})); then
-  export SLURM_CPU_BIND=${SLURM_CPU_BIND:-none} # a node's tasks share all of its cores
+if ((@{unbound})); then
+  export SLURM_CPU_BIND=${SLURM_CPU_BIND:-none} # a node's tasks share all of the job's cores
 fi
 @{setup}
 
@@ -27,7 +27,7 @@ task() {
   wait $child
   code=$?
   # srun reports the highest code, so those that forbid a restart are lifted above the rest.
-  case $code in 2 | 3) exit $((code + 200)) ;; 130) exit 230 ;; *) exit $code ;; esac
+  case $code in 2 | 3 | 4) exit $((code + 200)) ;; 130) exit 230 ;; *) exit $code ;; esac
 }
 
 leader=127.0.0.1
@@ -52,7 +52,7 @@ exec 3>&1
 read -r code < <(setsid --fork bash -c '"$@" >&3; echo $?' step \
   srun --export=ALL --kill-on-bad-exit=0 bash -c "$(declare -f task)"'; task "$@"' task @{command})
 code=${code:-1}
-case $code in 202 | 203) exit $((code - 200)) ;; 230) exit 130 ;; 0) exit 0 ;; esac
+case $code in 202 | 203 | 204) exit $((code - 200)) ;; 230) exit 130 ;; 0) exit 0 ;; esac
 
 restarts=$((${SLURM_RESTART_COUNT:-0} + earlier_jobs))
 if ((ended_by_slurm || restarts >= @{max_restarts})); then
@@ -62,7 +62,11 @@ if ((ended_by_slurm || restarts >= @{max_restarts})); then
 fi
 echo "The job ended with code $code. Restarting it from its last checkpoint." >&2
 if ((@{chain})); then
-  sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" $((restarts + 1))
+  this_job=$SLURM_JOB_ID
+  for name in ${!SLURM_@} ${!SRUN_@}; do # the next job must not inherit this one's
+    case $name in @{site_variables}) ;; *) unset "$name" ;; esac
+  done
+  sbatch --dependency="afterany:$this_job" "$0" $((restarts + 1))
 else
   scontrol requeue "$SLURM_JOB_ID"
 fi

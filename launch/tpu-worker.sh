@@ -55,7 +55,7 @@ run() {
     supervise @{command}
     code=$?
     # Success, bad input, divergence and Ctrl-C are never restarted.
-    case $code in 0 | 2 | 3 | 130) return $code ;; esac
+    case $code in 0 | 2 | 3 | 4 | 130) return $code ;; esac
     if ((restarts >= @{max_restarts})) || job_is_ending; then return $code; fi
   done
 }

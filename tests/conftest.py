@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import tempfile
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from jaxtyping import install_import_hook
 
 from bilm_jax.io import retries
 from tests import bucket as emulator
-from tests import quick_compiles, reference, tiny
+from tests import quick_compiles, reference, s3, tiny
 from tests.file_server import FileServer
 from tests.hub import Hub
 
@@ -55,7 +56,9 @@ os.environ["BILM_CACHE"] = os.environ["BILM_TEST_CACHE"]
 # Every gs:// path of every test leads here, on loopback.
 _bucket = emulator.Bucket("127.0.0.1", 0)
 os.environ.update(emulator.environment(*_bucket.server_address))
-# So does every hf:// name.
+# Every s3:// path leads to a port on loopback, where the fixture `minio` puts a server.
+os.environ.update(s3.environment())
+# Every hf:// name leads to loopback too.
 _hub = Hub()
 os.environ.update(HF_ENDPOINT=_hub.url, HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
 os.environ["HF_HOME"] = f"{os.environ['BILM_CACHE']}/hub"
@@ -121,7 +124,7 @@ def no_process_outlives_its_test():
     yield
     for process in set(psutil.Process().children(recursive=True)) - before:
         with contextlib.suppress(psutil.Error):
-            if "resource_tracker" not in " ".join(process.cmdline()):
+            if "resource_tracker" not in " ".join(process.cmdline()) and process.name() != "minio":
                 process.kill()
 
 
@@ -130,6 +133,21 @@ def bucket():
     """gs://bucket, empty and well behaved until the test gives it a `fault`."""
     yield _bucket
     _bucket.reset()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if not s3.program():
+        pytest.skip("this needs a MinIO server: `make .venv-minio`")
+    server = s3.MinIO(tmp_path_factory.mktemp("minio"), os.environ["AWS_ENDPOINT_URL"]).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def on_s3(minio):
+    """An empty folder in a bucket."""
+    return f"s3://bucket/{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

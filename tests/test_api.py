@@ -20,12 +20,12 @@ SHORT = {"train.steps": 5, "eval.every_steps": 0, "log.tensorboard": False}
 
 def test_from_text_to_perplexity(corpus, trained, tmp_path):
     text, data, run = reference.FOLDER / "train.txt", tmp_path / "corpus", tmp_path / "run"
-    report = bilm_jax.prepare(text, data, heldout=reference.HELDOUT, max_vocab=101)
+    report = bilm_jax.prepare(text, data, heldout=reference.HELDOUT, max_vocab=101, min_count=1)
     assert (report.vocabulary, report.heldout_sentences) == (101, 9)
     assert (data / "train.tokens").read_bytes() == (corpus / "train.tokens").read_bytes()
 
     config, records = bilm_jax.load_config(tiny.CONFIG, {"train.steps": 10}), []
-    result = bilm_jax.train(config, data, run, callbacks=[records.append])
+    result = bilm_jax.train(config, data, run, hooks=[lambda live: records.append(live.metrics)])
     assert (result.state, result.step) == ("finished", 10)
     assert records == list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
     result = bilm_jax.train(config, data, run, overrides={"train.steps": 20})
@@ -46,20 +46,20 @@ def test_training_leaves_the_process_as_it_was(corpus, tmp_path):
 
     before, during = process(), []
     for i in range(3):
-        callbacks = [lambda record: during.append(process()[1:])]
-        bilm_jax.train(tiny.CONFIG, corpus, tmp_path / str(i), overrides=SHORT, callbacks=callbacks)
+        hooks = [lambda live: during.append(process()[1:])]
+        bilm_jax.train(tiny.CONFIG, corpus, tmp_path / str(i), overrides=SHORT, hooks=hooks)
         settled = threads() if i == 0 else settled
     assert process() == before and set(during) == {before[1:]}
     tiny.wait_until(lambda: threads() <= settled, 10)
 
 
 def test_an_interrupted_call_releases_the_run_and_the_next_resumes(corpus, trained, tmp_path):
-    def interrupt(record):
-        if record["step"] == 6:  # the save of step 5 may still be under way
+    def interrupt(live):
+        if live.step == 6:  # the save of step 5 may still be under way
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        bilm_jax.train(tiny.CONFIG, corpus, tmp_path, callbacks=[interrupt])
+        bilm_jax.train(tiny.CONFIG, corpus, tmp_path, hooks=[interrupt])
     assert tiny.steps(tmp_path) == [5]
     bilm_jax.train(tiny.CONFIG, corpus, tmp_path)
     assert tiny.metrics(tmp_path) == tiny.metrics(trained)

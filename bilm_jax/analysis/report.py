@@ -3,7 +3,7 @@
 import io
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -15,6 +15,7 @@ from bilm_jax.analysis.curves import Curve, History, draw
 from bilm_jax.config.keys import Settings, settings_of
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import PathLike
+from bilm_jax.runs.reach_folder import ReachFolder
 from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.text.benchmark import read_recipe
@@ -33,9 +34,8 @@ def write_report(runs: Sequence[PathLike], out: PathLike, published: bool = Fals
     """Writes an HTML page or, if `out` ends in .png, a picture. `published` adds the published
     curves of the One Billion Word Benchmark."""
     path = pages.check_target(out, ".html", ".png")
-    names = [Run(run).path.name for run in runs]
-    names = names if len(set(names)) == len(names) else [os.fspath(run) for run in runs]
-    histories, words = list(map(read_history, runs, names)), read_recipe()["vocabulary"]
+    histories = read_histories(runs)
+    words = read_recipe()["vocabulary"]
     for history in histories if published else ():
         if history.record and history.record.corpus["report"]["vocabulary"] != words:
             log.warning(
@@ -48,17 +48,28 @@ def write_report(runs: Sequence[PathLike], out: PathLike, published: bool = Fals
 def write_histories(
     histories: Sequence[History], path: epath.Path, published: bool = False
 ) -> None:
+    if path.suffix.lower() == ".png":
+        pages.write(path, _picture(histories, published, "png", {"Software": pages.MAKER}))
+    else:
+        content = page_content(histories, published)
+        pages.write(path, pages.render("report.html", title="Training", **content))
+
+
+def page_content(histories: Sequence[History], published: bool) -> dict[str, object]:
+    """The values of the template `report.html`."""
+    no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    drawing = _picture(histories, published, "svg", no_metadata).decode()
+    svg = "<svg" + drawing.partition("<svg")[2]
+    return {"picture": svg, "runs": histories, "differences": _differences(histories)}
+
+
+def _picture(
+    histories: Sequence[History], published: bool, form: str, metadata: Mapping[str, object]
+) -> bytes:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
-        figure = draw(histories, published)
-        if path.suffix.lower() == ".png":
-            figure.savefig(picture, format="png", metadata={"Software": pages.MAKER})
-            return pages.write(path, picture.getvalue())
-        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(picture, format="svg", metadata=metadata)
-    svg = "<svg" + picture.getvalue().decode().partition("<svg")[2]
-    content = {"picture": svg, "runs": histories, "differences": _differences(histories)}
-    pages.write(path, pages.render("report.html", title="Training", **content))
+        draw(histories, published).savefig(picture, format=form, metadata=metadata)
+    return picture.getvalue()
 
 
 def _differences(histories: Sequence[History]) -> dict[str, list[object]]:
@@ -72,6 +83,25 @@ def _differences(histories: Sequence[History]) -> dict[str, list[object]]:
     runs = [settings(history.record) if history.record else {} for history in histories]
     rows = {key: [run.get(key) for run in runs] for key in runs[0]}
     return {key: values for key, values in rows.items() if values.count(values[0]) < len(values)}
+
+
+def read_histories(paths: Sequence[PathLike]) -> list[History]:
+    """The folder of `reach` gives its stable run, and each cool-down that has logged a step."""
+    names = [Run(path).path.name for path in paths]
+    if len(set(names)) < len(names):
+        names = [os.fspath(path) for path in paths]
+    histories = []
+    for path, name in zip(paths, names, strict=True):
+        folder = ReachFolder(path)
+        if not folder.exists():
+            histories.append(read_history(path, name))
+            continue
+        histories.append(read_history(folder.stable.path, f"{name}, stable"))
+        for cool_down in folder.cool_downs():
+            if any("loss" in record for record in cool_down.run.read_metrics()):
+                label = f"{name}, cooled from {cool_down.first_step:,}"
+                histories.append(read_history(cool_down.run.path, label))
+    return histories
 
 
 def read_history(path: PathLike, name: str) -> History:

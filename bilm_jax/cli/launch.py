@@ -7,7 +7,12 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from bilm_jax.cli import arguments as shared
-from bilm_jax.cli.train import add_train_arguments, add_tune_arguments, train_options
+from bilm_jax.cli.train import (
+    add_reach_arguments,
+    add_train_arguments,
+    add_tune_arguments,
+    train_options,
+)
 from bilm_jax.errors import BilmError, Exit
 
 if TYPE_CHECKING:
@@ -92,7 +97,7 @@ def _add_common_flags(parser: argparse.ArgumentParser, max_restarts: int) -> Non
         help="default: %(default)s")  # fmt: skip
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("--skip-path-checks", action="store_true", help="for paths that only the job will see")
-    add("command", nargs="+", metavar="-- train|doctor|tune ...")
+    add("command", nargs="+", metavar="-- train|reach|tune|doctor ...")
 
 
 def _launch(arguments: argparse.Namespace) -> int:
@@ -109,20 +114,26 @@ def _launch(arguments: argparse.Namespace) -> int:
 
 
 def _train_command(arguments: argparse.Namespace) -> "TrainCommand":
-    from bilm_jax.launch.command import TrainCommand
+    from bilm_jax.launch.command import TrainCommand, Verb
 
     verb, *words = arguments.command
-    if verb not in ("train", "doctor", "tune"):
-        raise BilmError("End the line with `-- train CONFIG ...`, or with `doctor` or `tune`.")
+    if verb not in get_args(Verb):
+        raise BilmError("End the line with `-- train CONFIG ...`, or `reach`, `tune` or `doctor`.")
     parser = argparse.ArgumentParser(prog=f"bilm {verb}", allow_abbrev=False)
     if verb == "tune":
         add_tune_arguments(parser)
         given = parser.parse_args(words)
         options = shared.options(given, "config", "data", "out") | {"trial_steps": given.steps}
+    elif verb == "reach":
+        add_reach_arguments(parser)
+        given = parser.parse_args(words)
+        options = shared.options(given, "config", "data", "out", "perplexity", "json")
     else:
         add_train_arguments(parser)
+        if verb == "doctor":
+            shared.add_json(parser)
         given = parser.parse_args(words)
-        options = train_options(given)
+        options = train_options(given) | {"json": getattr(given, "json", False)}
         del options["overrides"]
     return TrainCommand(
         **options, assignments=given.set, verb=verb, skip_path_checks=arguments.skip_path_checks
@@ -167,10 +178,12 @@ def _describe_status(status: dict[str, Any]) -> str:
         "run": "Run: {run}",
         "state": "State: {state}",
         "lineage": "It {lineage}",
+        "current": "Its latest run: {current}",
         "steps": "Step: {step:,} of {steps:,}",
         "tokens_per_s": "Speed: {tokens_per_s:,.0f} tokens/s",
         "loss": "Loss: {loss:.3f}",
         "heldout_perplexity": "Held-out perplexity: {heldout_perplexity:.1f}",
+        "best_step": "Best: held-out perplexity {best_perplexity:.1f}, at step {best_step:,}",
         "last_checkpoint": "Last checkpoint: step {last_checkpoint:,}",
         "host": "Last heartbeat: {seconds_since_sign_of_life:,.0f} s ago, from {host}",
     }

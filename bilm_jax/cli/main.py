@@ -13,12 +13,13 @@ from types import FrameType
 
 # These need only the standard library, so that a broken installation can still be explained.
 from bilm_jax.errors import BilmError, Exit, explain
+from bilm_jax.io import s3
 from bilm_jax.runtime.installation import explain_failed_import
 from bilm_jax.runtime.signals import Terminated
 from bilm_jax.version import __version__
 
 # The commands whose output is kept and read later, and so needs times.
-_TIMED_COMMANDS = ("train", "doctor", "launch", "tune", "stop")
+_TIMED_COMMANDS = ("train", "doctor", "launch", "reach", "tune", "stop")
 
 log = logging.getLogger("bilm_jax")
 
@@ -42,14 +43,14 @@ class _Handler(logging.Handler):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from bilm_jax.cli import demo, doctor, launch, plan, prepare, study, tasks, train, use
+    from bilm_jax.cli import demo, doctor, launch, node, plan, prepare, study, tasks, train, use
 
     parser = argparse.ArgumentParser(
         prog="bilm", description="Pretrain and use ELMo's bidirectional language model."
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="subcommand")
-    for module in (demo, prepare, train, doctor, use, launch, plan, study, tasks):
+    for module in (demo, prepare, train, doctor, use, launch, node, plan, study, tasks):
         module.add_commands(commands)
     return parser
 
@@ -94,8 +95,10 @@ def _report(error: Exception | KeyboardInterrupt | Terminated) -> int:
 def _explain(error: Exception) -> tuple[str, Exit]:
     if isinstance(error, BilmError):
         return str(error), Exit.BAD_INPUT
-    if remedy := explain_failed_import(error):
-        return remedy, Exit.BAD_INPUT
+    if remedy := explain_failed_import(error) or s3.refusal(error):
+        return str(remedy), Exit.BAD_INPUT
+    if s3.is_outage(error):
+        return f"The S3 store does not answer: {error}", Exit.FAILED
     return explain(error)
 
 

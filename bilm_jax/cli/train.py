@@ -1,6 +1,7 @@
-"""`bilm train` and `bilm tune`."""
+"""`bilm train`, `bilm reach` and `bilm tune`."""
 
 import argparse
+from dataclasses import asdict
 from typing import Any
 
 import bilm_jax
@@ -18,6 +19,8 @@ EXIT_CODES = {
 
 def add_commands(commands: "shared.Commands") -> None:
     add_train_arguments(shared.add_command(commands, "train", _train, "train a biLM, or resume"))
+    summary = "train until held-out perplexity meets a target"
+    add_reach_arguments(shared.add_command(commands, "reach", _reach, summary))
     add_tune_arguments(shared.add_command(commands, "tune", _tune, "find the best learning rates"))
 
 
@@ -31,6 +34,15 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init-from", metavar="MODEL", help="start from this model's weights")
     add("--branch-from", metavar="RUN", help="start from this run's whole state and settings")
     add("--step", metavar="N|best", help="the checkpoint to branch from (default: the latest)")
+
+
+def add_reach_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    add = parser.add_argument
+    add("--data", required=True, metavar="CORPUS", help="made by `bilm prepare`")
+    add("--out", required=True, metavar="DIR", help="for the runs; it opens as the best model")
+    add("--perplexity", required=True, type=float, metavar="P", help="the target")
+    shared.add_json(parser)
 
 
 def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +77,18 @@ def _weighted(text: str) -> tuple[str, float]:
 
 def _train(arguments: argparse.Namespace) -> int:
     return EXIT_CODES[bilm_jax.train(**train_options(arguments), take_over_process=True).state]
+
+
+def _reach(arguments: argparse.Namespace) -> int:
+    options = shared.options(arguments, "config", "data", "out", "perplexity")
+    result = bilm_jax.reach(**options, overrides=arguments.set, take_over_process=True)
+    from bilm_jax.runtime.processes import is_leader
+
+    if arguments.json and is_leader():  # the log has the message
+        shared.show(arguments, asdict(result), result.message)
+    if result.state == "finished" and not result.reached:
+        return Exit.FELL_SHORT
+    return EXIT_CODES[result.state]
 
 
 def _tune(arguments: argparse.Namespace) -> int:

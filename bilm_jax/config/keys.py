@@ -75,6 +75,9 @@ def settings_of(config: Config) -> Settings:
 def override(base: Config, settings: Settings, origin: str) -> Config:
     """`base` with `settings` laid over it. Errors name `origin`."""
     flat = settings_of(base)
+    # YAML gives null for a section whose keys are all commented out.
+    sections = {key.rpartition(".")[0] for key in flat} | {"model"}
+    settings = {key: x for key, x in settings.items() if x is not None or key not in sections}
     for key in settings.keys() - flat.keys():
         key = key[:100]
         raise BilmError(f"{origin}: unknown key '{key}'. Did you mean '{_nearest(key, flat)}'?")
@@ -121,4 +124,9 @@ def _describe(problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "value_error":
         return f"{key or 'settings'}: {problem['ctx']['error']}"
+    if key == "checkpoint.mirror":  # a wrong address may hold a credential, so it is not repeated
+        return (
+            f"{key} must be s3://BUCKET/PATH or gs://BUCKET/PATH. An S3 store's key and address go "
+            "in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+        )
     return f"{key} is {reprlib.repr(problem['input'])}: {problem['msg'].lower()}"

@@ -97,7 +97,8 @@ def content_of(source: ConfigSource) -> dict[str, Any]:
         return read_mapping(bundled("configs") / f"{name}.yaml")
     path = locate(name)
     if exists(path / RUN_MANIFEST):
-        return content_of(read_manifest(path / RUN_MANIFEST, "run", _StoredRun)["config"])
+        stored = read_manifest(path / RUN_MANIFEST, "run", _StoredRun)["config"]
+        return content_of(override(stored, {"checkpoint.mirror": None}, name))  # it is that run's
     if not path.exists() or path.is_dir():
         nearest = difflib.get_close_matches(name, presets, 1)
         hint = f" Did you mean '{nearest[0]}'?" if nearest else ""

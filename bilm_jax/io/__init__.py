@@ -1,1 +1,1 @@
-"""Paths, local or on gs://, and how files get there whole."""
+"""Paths, local or in a bucket, and how files get there whole."""

@@ -1,4 +1,4 @@
-"""The cache of downloads, copies from gs:// and compiled programs."""
+"""The cache of downloads, copies from buckets and compiled programs."""
 
 import logging
 import os

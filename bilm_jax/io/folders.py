@@ -22,14 +22,19 @@ from bilm_jax.io.paths import (
     is_remote,
     list_folder,
     locate,
+    remove_files,
+    replace_file,
 )
 
 # gcsfuse refuses to rename a folder of a flat bucket with the first, and other mounts of object
 # stores with the others.
 _NO_RENAMES = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+_UNFINISHED = ".unfinished"
 
 
 def refuse_existing(out: epath.Path) -> None:
+    if is_remote(out) and exists(out / _UNFINISHED):
+        return
     if exists(out) and (not out.is_dir() or list_folder(out)):
         raise BilmError(f"{out} already exists. Choose another --out, or remove it first.")
 
@@ -55,10 +60,15 @@ def new_folder(out: PathLike, manifest: str | None = None) -> Iterator[Path]:
     try:
         yield draft
         refuse_existing(target)
-        if is_remote(target) or not _renamed(draft, Path(target).resolve()):
-            names = sorted(file_sizes(epath.Path(draft)), key=lambda name: name == manifest)
-            for name in names:
-                copy_file(draft / name, target / name)
+        if is_remote(target):
+            # The marker lets the same command replace what a lost machine has half uploaded.
+            replace_file(target / _UNFINISHED, b"")
+            left = sorted(file_sizes(target).keys() - {_UNFINISHED}, key=lambda x: x != manifest)
+            remove_files(target, left)
+            _copy_folder(draft, target, manifest)
+            remove_files(target, [_UNFINISHED])
+        elif not _renamed(draft, Path(target).resolve()):
+            _copy_folder(draft, target, manifest)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         held.close()
@@ -71,6 +81,11 @@ def can_rename_folders(parent: Path) -> bool:
         inner.mkdir(parents=True)
         (inner / "file").touch()
         return _renamed(inner.parent, Path(scratch, "after"))
+
+
+def _copy_folder(source: Path, target: epath.Path, manifest: str | None) -> None:
+    for name in sorted(file_sizes(epath.Path(source)), key=lambda name: name == manifest):
+        copy_file(source / name, target / name)
 
 
 def _renamed(folder: Path, target: Path) -> bool:

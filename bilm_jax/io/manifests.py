@@ -14,7 +14,17 @@ from bilm_jax.io.paths import PathLike, read_file, replace_file
 from bilm_jax.io.placeholders import refuse_placeholder
 from bilm_jax.version import __version__
 
-VERSIONS = {"corpus": 1, "run": 3, "checkpoint": 1, "export": 2, "task model": 3, "tpu job": 1}
+VERSIONS = {
+    "corpus": 1,
+    "run": 3,
+    "checkpoint": 1,
+    "export": 2,
+    "task model": 3,
+    "tpu job": 1,
+    "mirror": 1,
+    "reach": 1,
+    "stages": 1,
+}
 
 Schema = TypeVar("Schema")
 

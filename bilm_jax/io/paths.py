@@ -1,4 +1,4 @@
-"""Reading, writing and listing files, on disk or on gs://."""
+"""Reading, writing and listing files, on disk or in a bucket: on gs:// or s3://."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import uuid
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,24 +17,28 @@ from bilm_jax.errors import BilmError
 from bilm_jax.io.retries import retried
 
 if TYPE_CHECKING:
-    from gcsfs import GCSFileSystem
+    from fsspec import AbstractFileSystem
 
 PathLike = str | os.PathLike[str]
 
 
 def is_remote(path: PathLike) -> bool:
-    return os.fspath(path).startswith("gs://")
+    return os.fspath(path).startswith(("gs://", "s3://"))
+
+
+def is_on_s3(path: PathLike) -> bool:
+    return os.fspath(path).startswith("s3://")
 
 
 def locate(path: PathLike) -> epath.Path:
-    """An absolute local path or a gs:// one. Any other scheme is refused."""
+    """An absolute local path, or one in a bucket. Any other scheme is refused."""
     text = os.fspath(path)
     if is_remote(text):
-        _set_up_gcs()
+        _set_up_buckets(text)
         return epath.Path(text)
     if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
         raise BilmError(
-            f"{text}: {scheme[0]} is not supported. Use a local or mounted folder, or gs://."
+            f"{text}: {scheme[0]} is not supported. Use a local or mounted folder, gs:// or s3://."
         )
     return epath.Path(os.path.abspath(os.path.expanduser(text)))
 
@@ -49,7 +54,7 @@ def bundled(folder: str) -> Path:
 def exists(path: PathLike) -> bool:
     """Unlike `Path.exists`, this does not take a failure of the storage for a missing file."""
     try:
-        gcs().info(os.fspath(path)) if is_remote(path) else os.stat(path)
+        filesystem(path).info(os.fspath(path)) if is_remote(path) else os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
@@ -61,7 +66,8 @@ def list_folder(folder: epath.Path) -> list[epath.Path]:
     try:
         if not is_remote(folder):
             return sorted(folder.iterdir())
-        paths = (epath.Path(f"gs://{name}") for name in gcs().ls(str(folder)))
+        names = filesystem(folder).ls(str(folder), detail=False)
+        paths = (epath.Path(_scheme(folder) + name) for name in names)
         # The Cloud console and gcsfuse give a folder a placeholder object, listed as the folder.
         return sorted(path for path in paths if path != folder)
     except FileNotFoundError:
@@ -75,8 +81,8 @@ def file_sizes(folder: epath.Path) -> dict[str, int]:
     epath cannot do this: its `walk` drops gs://, and its `stat` fails if a group has no name.
     """
     if is_remote(folder):
-        prefix = str(folder).removeprefix("gs://") + "/"
-        found = gcs().find(str(folder), detail=True)
+        prefix = str(folder).removeprefix(_scheme(folder)) + "/"
+        found = filesystem(folder).find(str(folder), detail=True)
         return {
             name.removeprefix(prefix): file["size"]
             for name, file in found.items()
@@ -92,15 +98,17 @@ def file_sizes(folder: epath.Path) -> dict[str, int]:
 
 @retried
 def read_file(path: PathLike) -> bytes:
-    """On gs:// this is one request, so a file that is replaced meanwhile still comes whole."""
-    return gcs().cat_file(os.fspath(path)) if is_remote(path) else Path(path).read_bytes()
+    """In a bucket a small file comes in one request, and so whole even if it is being replaced."""
+    if is_remote(path):
+        return bytes(filesystem(path).cat_file(os.fspath(path)))
+    return Path(path).read_bytes()
 
 
 @retried
 def replace_file(path: epath.Path, content: bytes) -> None:
     """Readers see the old content or the new, never a part."""
     if is_remote(path):
-        path.write_bytes(content)
+        filesystem(path).pipe_file(str(path), content)
         return
     draft = Path(path.parent, f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -115,8 +123,8 @@ def replace_file(path: epath.Path, content: bytes) -> None:
 
 @retried
 def copy_file(source: PathLike, target: PathLike) -> None:
-    if is_remote(source) and is_remote(target):
-        gcs().cp_file(os.fspath(source), os.fspath(target))  # within the service
+    if is_remote(source) and _scheme(source) == _scheme(target):
+        filesystem(source).cp_file(os.fspath(source), os.fspath(target))  # within the service
         return
     if not is_remote(target):
         Path(target).parent.mkdir(parents=True, exist_ok=True)
@@ -124,23 +132,47 @@ def copy_file(source: PathLike, target: PathLike) -> None:
         shutil.copyfileobj(reader, writer, 16 << 20)
 
 
-def gcs() -> "GCSFileSystem":
+@retried
+def remove_files(folder: epath.Path, names: list[str]) -> None:
+    """A file that is already gone is no error."""
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            if is_remote(folder):
+                filesystem(folder).rm_file(str(folder / name))
+            else:
+                os.unlink(folder / name)
+
+
+def filesystem(url: PathLike) -> "AbstractFileSystem":
+    """The fsspec file system of a path on gs:// or s3://."""
     import fsspec
 
-    _set_up_gcs()
-    return fsspec.filesystem("gcs")
+    _set_up_buckets(os.fspath(url))
+    return fsspec.filesystem("s3" if is_on_s3(url) else "gcs")
 
 
-def _set_up_gcs() -> None:
-    """Makes epath, and so Orbax, reach gs:// as we do."""
+def _set_up_buckets(url: str) -> None:
+    """Makes epath, and so Orbax, reach a bucket as we do."""
     import fsspec.config
 
-    # With its cache, gcsfs never sees other processes' files.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    if re.match(r"\w+://[^/]*[:@]", url):  # the message must not repeat the address
+        raise BilmError(
+            "A bucket's address holds no key or port. Write s3://BUCKET/PATH, and set "
+            "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+        )
+    if is_on_s3(url) and find_spec("s3fs") is None:
+        raise BilmError(f"{url} needs the `s3` extra. Install it.")
+    # With its cache of listings, a client never sees other processes' files.
+    for protocol in ("gcs", "s3"):
+        fsspec.config.conf.setdefault(protocol, {})["use_listings_cache"] = False
     # Wherever TensorFlow is installed, epath prefers its client, whose errors are no `OSError`.
     if os.environ.get("EPATH_USE_TF") != "0":
         os.environ["EPATH_USE_TF"] = "0"
         gpath._is_tf_installed.cache_clear()
+
+
+def _scheme(url: PathLike) -> str:
+    return os.fspath(url).partition("://")[0] + "://"
 
 
 def sha256(path: Path) -> str:

@@ -10,6 +10,7 @@ from typing import ParamSpec, TypeVar
 import tenacity
 
 from bilm_jax.errors import UnavailableError
+from bilm_jax.io import s3
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,13 +42,19 @@ def retried(action: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(action)
     def retrying(*arguments: P.args, **options: P.kwargs) -> T:
-        return tenacity.Retrying(
+        attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: bool(transient_cause(error))),
             wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES_S)),
             stop=tenacity.stop_after_attempt(len(PAUSES_S) + 1),
             before_sleep=warn,
             retry_error_callback=give_up,
-        )(action, *arguments, **options)
+        )
+        try:
+            return attempts(action, *arguments, **options)
+        except Exception as error:
+            if refusal := s3.refusal(error):
+                raise refusal from None
+            raise
 
     return retrying
 
@@ -84,6 +91,7 @@ def _is_transient(error: BaseException) -> bool:
         or (type(error) is OSError and error.errno is None)  # how gcsfs reports HTTP 403
         or type(error).__module__.partition(".")[0] in _CLIENT_PACKAGES
         or tensorstore_status(error) in _TRANSIENT_STATUSES
+        or s3.is_outage(error)
     )
 
 

@@ -1,4 +1,4 @@
-"""The `train`, `doctor` or `tune` command that a launcher runs, and what launchers do with it."""
+"""The command that a launcher runs, such as `train`, and what launchers do with it."""
 
 import json
 import re
@@ -12,9 +12,11 @@ from bilm_jax.config.loading import content_of, load_config, preset_names
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import bundled
 from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.tuning.reach import Runs
 from bilm_jax.tuning.trials import Trials
 
-NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.INTERRUPTED)
+Verb = Literal["train", "doctor", "reach", "tune"]
+NEVER_RESTARTED = (Exit.BAD_INPUT, Exit.DIVERGED, Exit.FELL_SHORT, Exit.INTERRUPTED)
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,24 @@ class TrainCommand:
     out: str
     assignments: Sequence[str] = ()
     init_from: str | None = None
-    verb: Literal["train", "doctor", "tune"] = "train"
+    verb: Verb = "train"
     skip_path_checks: bool = False
     branch_from: str | None = None
     step: str | None = None
     mix: Mapping[str, float] = field(default_factory=dict)
     trial_steps: int | None = None
+    perplexity: float | None = None
+    json: bool = False
 
     def as_given(self) -> TrainArguments:
-        """For `tune`, these are the arguments of its first trial."""
+        """For `tune` and `reach`, these are the arguments of the first run."""
         if self.verb == "tune":
             config = load_config(self.config or "", self.assignments)
-            return Trials.of(config, self.data, self.out, self.trial_steps).first_arguments()
+            return Trials.of(config, self.data, self.out, self.trial_steps).first_run()
+        if self.verb == "reach":
+            assert self.perplexity is not None
+            config = load_config(self.config or "", self.assignments)
+            return Runs.of(config, self.data, self.out, self.perplexity).first_run()
         start = self.init_from, self.branch_from, self.step
         return TrainArguments(self.config, self.data, self.out, self.assignments, *start, self.mix)
 
@@ -47,10 +55,13 @@ class TrainCommand:
         options = [
             *(("data", self.data), ("out", self.out), ("init-from", self.init_from)),
             *(("branch-from", self.branch_from), ("step", self.step), ("steps", self.trial_steps)),
+            ("perplexity", self.perplexity),
             *(("set", assignment) for assignment in self.assignments),
             *(("mix", f"{path}={weight}") for path, weight in self.mix.items()),
         ]
         flags = [f"--{name}={value}" for name, value in options if value is not None]
+        if self.json:
+            flags.append("--json")
         return [self.verb, *flags, *(["--", config] if config else [])]
 
 
@@ -69,6 +80,15 @@ def parse_environment(assignments: Sequence[str]) -> dict[str, str]:
     return dict(assignment.split("=", 1) for assignment in assignments)
 
 
+def refuse_credentials(flag: str, lines: Sequence[str], remedy: str) -> None:
+    """For text that a launcher writes into the run's folder."""
+    for line in lines:
+        if secret := re.search(
+            r"\b(AWS_SECRET_ACCESS_KEY|AWS_SESSION_TOKEN)=[\"']?[^\s$`\"']", line
+        ):
+            raise BilmError(f"{flag} would write {secret[1]} into the run's folder. {remedy}")
+
+
 def render(name: str, **values: object) -> str:
     """A file of `launch/`, with each `@{name}` filled in. The caller quotes for the shell."""
     template = (bundled("launch") / name).read_text()
@@ -80,10 +100,14 @@ def require_program(name: str) -> None:
         raise BilmError(f"{name} is not on PATH. Run this where it is, or look with --dry-run.")
 
 
-def call(command: Sequence[str], document: str = "") -> str:
+def call(
+    command: Sequence[str], document: str = "", environment: Mapping[str, str] | None = None
+) -> str:
     """Runs a scheduler's command with `document` as its input, and returns its output."""
     require_program(command[0])
-    result = subprocess.run(command, input=document, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, input=document, env=environment, capture_output=True, text=True, check=False
+    )
     if result.returncode:
         raise BilmError(f"{command[0]} refused the request: {result.stderr.strip()}")
     return result.stdout.strip()

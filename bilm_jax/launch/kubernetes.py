@@ -27,6 +27,15 @@ _TOPOLOGY_AXES = {
 }
 
 
+class _QuotingDumper(yaml.SafeDumper):
+    """PyYAML leaves strings such as 1e-3, 08 and y bare, and kubectl reads a number or a Boolean."""
+
+
+_QuotingDumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"')
+)
+
+
 class _TpuSlice(NamedTuple):
     accelerator: str
     topology: str
@@ -83,7 +92,7 @@ class KubernetesJob(Job):
         job["parallelism"] = self.hosts
         job["completions"] = self.hosts
         job["template"] = self._pod()
-        return yaml.safe_dump(jobset, sort_keys=False)
+        return yaml.dump(jobset, Dumper=_QuotingDumper, sort_keys=False, width=math.inf)
 
     def launch(self) -> int:
         print(call(["kubectl", "create", "--filename=-"], self.describe()))

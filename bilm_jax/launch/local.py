@@ -14,11 +14,13 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Annotated
 
-from bilm_jax.errors import Exit
+from bilm_jax.errors import BilmError, Exit
 from bilm_jax.launch.command import NEVER_RESTARTED, verdict
+from bilm_jax.launch.gpus import usable_gpus
 from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
 from bilm_jax.launch.run_files import launcher_file
@@ -35,12 +37,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class LocalJob(Job):
-    processes: Annotated[int, Flag("N")]
-    devices_per_process: Annotated[int, Flag("N")] = 1
+    processes: Annotated[int, Flag("N", "default: 1")] = 1
+    devices_per_process: Annotated[
+        int | None, Flag("N", "default: an equal share of this host's GPUs, or else one CPU device")
+    ] = None
     max_restarts: int = 10  # fewer than elsewhere, where preemptions and time limits count too
 
     def check(self) -> None:
-        check_run(self.train, self.processes * self.devices_per_process, shares_files=True)
+        devices = self.processes * self._devices_each
+        if self._gpus and self.devices_per_process is None and devices != self._gpus:
+            raise BilmError(
+                f"This host's {self._gpus} GPUs do not divide over {self.processes} processes. "
+                "Change --processes, or pass --devices-per-process."
+            )
+        if 0 < self._gpus < devices:
+            raise BilmError(
+                f"The job asks for {devices} devices, but this host has {self._gpus} GPUs. To "
+                "train on the CPU, set JAX_PLATFORMS=cpu."
+            )
+        check_run(self.train, devices, shares_files=True)
 
     def describe(self) -> str:
         lines = []
@@ -75,9 +90,19 @@ class LocalJob(Job):
     def _command(self) -> list[str]:
         return [sys.executable, "-m", "bilm_jax", *self.train.arguments()]
 
+    @cached_property
+    def _gpus(self) -> int:
+        return usable_gpus()
+
+    @property
+    def _devices_each(self) -> int:
+        return self.devices_per_process or max(1, self._gpus // self.processes)
+
     def _environment(self, index: int, port: int) -> dict[str, str]:
-        each = self.devices_per_process
-        return {
+        each = self._devices_each
+        # With this, a process whose CUDA is broken refuses to fall back on the CPU.
+        accelerator = {"BILM_ACCELERATOR": "gpu"} if self._gpus else {}
+        return accelerator | {
             "BILM_COORDINATOR": f"127.0.0.1:{port}",
             "BILM_PROCESSES": str(self.processes),
             "BILM_PROCESS": str(index),
@@ -95,7 +120,7 @@ class LocalJob(Job):
                     self._command(),
                     env=os.environ | self._environment(index, port),
                     start_new_session=True,
-                    preexec_fn=_stop_with_parent,
+                    preexec_fn=stop_with_parent,
                 )
                 children.append(child)
             _supervise(children, signals)
@@ -186,6 +211,7 @@ def _supervise(children: list[subprocess.Popen[bytes]], signals: Signals) -> Non
         time.sleep(0.05)
 
 
-def _stop_with_parent() -> None:
+def stop_with_parent() -> None:
+    """Has this process sent SIGTERM when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -8,12 +8,14 @@ from pathlib import PurePosixPath
 from bilm_jax.config.loading import load_config
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.opening import is_downloaded
-from bilm_jax.io.paths import gcs, is_remote, locate
+from bilm_jax.io import s3
+from bilm_jax.io.paths import filesystem, is_on_s3, is_remote, locate
 from bilm_jax.io.retries import first_line, transient_cause
 from bilm_jax.launch.command import TrainCommand
 from bilm_jax.runs.run import Run
 from bilm_jax.training.hooks.trackers import require_trackers
-from bilm_jax.training.start.decide import decide_start
+from bilm_jax.training.start.decide import expected_start
+from bilm_jax.training.start.mirroring import check_places
 from bilm_jax.training.start.settings import check_devices
 
 _BUCKET_TIMEOUT_S = 20
@@ -54,6 +56,7 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
     paths = [train.data, train.out, train.branch_from, *train.mix]
     # A run that resumes, and a branch, may take their settings from what cannot be seen.
     config = load_config(train.config or "elmo", train.assignments)
+    check_places(train.out, config.checkpoint.mirror)
     is_known = train.config is not None and not train.branch_from
     if all(visible(path) for path in paths if path):
         arguments = train.as_given()
@@ -62,7 +65,7 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
             log.warning(f"The model {model} was not checked, since only the job will open it.")
             overrides = [*train.assignments, "inherit_model=false"]
             arguments = replace(arguments, init_from=None, overrides=overrides)
-        start = decide_start(arguments)
+        start = expected_start(arguments)
         for warning in start.notices.warnings:
             log.warning(warning)
         config = start.record.config
@@ -84,13 +87,11 @@ def _inputs(train: TrainCommand) -> list[tuple[str, str]]:
 def is_readable(url: str) -> bool:
     """Whether the bucket can be read from here. If not, the job's account may still read it."""
     try:
-        gcs().exists(url, timeout=_BUCKET_TIMEOUT_S)
+        filesystem(url).exists(url, **({} if is_on_s3(url) else {"timeout": _BUCKET_TIMEOUT_S}))
     except Exception as error:
-        if (cause := transient_cause(error)) is None:
+        if (cause := transient_cause(error) or s3.refusal(error)) is None:
             raise
-        log.warning(
-            f"{url} cannot be read from here ({first_line(cause)}). "
-            "`gcloud auth application-default login` may help."
-        )
+        advice = "" if is_on_s3(url) else " `gcloud auth application-default login` may help."
+        log.warning(f"{url} cannot be read from here ({first_line(cause)}).{advice}")
         return False
     return True

@@ -8,21 +8,25 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
 from bilm_jax.errors import BilmError, Exit
 from bilm_jax.io.paths import locate
-from bilm_jax.launch.command import call, render, require_program
+from bilm_jax.launch.command import call, refuse_credentials, render, require_program
 from bilm_jax.launch.job import Flag, Job
 from bilm_jax.launch.preflight import check_run
 from bilm_jax.launch.run_files import launcher_file, log_folder, run_id
+from bilm_jax.launch.slurm_nodes import gpu_nodes
 
 _SCRIPT = "slurm.sbatch"
 _GPU_OPTION = re.compile(r"--(gpus[-=]|gres=(.*,)?gpu)")
 _PART_OF_A_NODE = {"--cpus-per-task", "--cpus-per-gpu", "--oversubscribe"}
 _MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
 _LONGEST_SIGNAL_S = 65535
+# These say where Slurm is and who is asking, and describe no job.
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,9 @@ class SlurmJob(Job):
         if self.task_per == "gpu" and not self.gpus_per_node:
             raise BilmError("--task-per gpu needs --gpus-per-node.")
         self._check_time()
+        refuse_credentials(
+            "--setup", self.setup, "Export it in this shell, which the job inherits."
+        )
         gpus = self._count_gpus()
         check_run(self.train, gpus and self.nodes * gpus, shares_files=True)
         # This is no refusal, since a --setup line may put the plugin on the job's path.
@@ -61,7 +68,8 @@ class SlurmJob(Job):
             _SCRIPT,
             directives="\n".join(map(_directive, self._options())),
             accelerator="gpu" if self._wants_gpus else "",
-            whole_nodes=int(self._wants_whole_nodes),
+            unbound=int(not self._user_sets(_PART_OF_A_NODE)),
+            site_variables="|".join(_SITE_VARIABLES),
             setup="\n".join(self.setup),
             tasks_per_node=self._tasks_per_node,
             command=shlex.join(command),
@@ -75,8 +83,8 @@ class SlurmJob(Job):
         folder = log_folder(self.train.out)
         folder.mkdir(parents=True, exist_ok=True)
         launcher_file(self.train.out, _SCRIPT).write_text(script)
-        print(f"{call(['sbatch'], script)}. Its log will be in {folder}.")
-        if self._wants_whole_nodes:
+        print(f"{call(['sbatch'], script, _outside_any_job())}. Its log will be in {folder}.")
+        if "--exclusive" in self._share_of_a_node:
             log.info("The job asks for whole nodes. `--sbatch cpus-per-task=N` asks for a part.")
         return Exit.DONE
 
@@ -97,10 +105,7 @@ class SlurmJob(Job):
             "open-mode": "append",
         }
         options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        if self._wants_whole_nodes:
-            options.append("--exclusive")
-        if self._wants_whole_nodes and not self._user_sets(_MEMORY_OPTIONS):
-            options.append("--mem=0")
+        options += self._share_of_a_node
         if not self.chain:
             options.append("--requeue")
         return options + self._user_options
@@ -112,10 +117,32 @@ class SlurmJob(Job):
     def _user_sets(self, names: set[str]) -> bool:
         return any(option.partition("=")[0] in names for option in self._user_options)
 
+    @cached_property
+    def _share_of_a_node(self) -> list[str]:
+        """Unless it is asked for more, Slurm gives a task one core, and memory to match. But an
+        exclusive job holds, and is billed for, every GPU of its nodes, used or not."""
+        if self._user_sets(_PART_OF_A_NODE):
+            return []
+        cores, memory = "--exclusive", "--mem=0"
+        if self._wants_gpus and not self._user_sets({"--exclusive"}):
+            gpus = self._count_gpus()
+            nodes = [node for node in gpu_nodes(self._partition) if node.gpus >= (gpus or 1)]
+            if not nodes:
+                log.warning(
+                    "sinfo shows no node with these GPUs, so the job gets Slurm's default cores and "
+                    "memory. `--sbatch cpus-per-gpu=N` and `--sbatch mem-per-gpu=SIZE` ask for more."
+                )
+                return []
+            if any(node.gpus != gpus for node in nodes):
+                cores = f"--cpus-per-gpu={max(1, min(x.cpus // x.gpus for x in nodes))}"
+                memory = f"--mem-per-gpu={min(x.memory_mb // x.gpus for x in nodes)}M"
+        return [cores] if self._user_sets(_MEMORY_OPTIONS) else [cores, memory]
+
     @property
-    def _wants_whole_nodes(self) -> bool:
-        """Unless it is asked for more, Slurm gives a task one core, and memory to match."""
-        return not self._user_sets(_PART_OF_A_NODE)
+    def _partition(self) -> str | None:
+        """sbatch takes its variable before the script's options, and the later of two options."""
+        own = [x.partition("=")[2] for x in self._user_options if x.startswith("--partition=")]
+        return os.environ.get("SBATCH_PARTITION") or (own[-1] if own else self.partition)
 
     @property
     def _wants_gpus(self) -> bool:
@@ -156,6 +183,15 @@ def cancel_jobs(run: str, only_pending: bool) -> list[str]:
     if ids:
         call(["scancel", *ids])
     return ids
+
+
+def _outside_any_job() -> dict[str, str]:
+    """From within `srun` or `salloc`, the new job would inherit that one's cores and binding."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _SITE_VARIABLES or not name.startswith(("SLURM_", "SRUN_"))
+    }
 
 
 def _limit_in_seconds(limit: str) -> int:

@@ -5,12 +5,13 @@ import shutil
 from time import sleep
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
-from bilm_jax.io.paths import exists, is_remote, locate
+from bilm_jax.io.paths import exists, is_on_s3, is_remote, locate
 from bilm_jax.launch import local, slurm
 from bilm_jax.launch.preflight import is_readable
 from bilm_jax.launch.tpu import job as tpu
 from bilm_jax.launch.tpu.record import TpuRecord, record_url
 from bilm_jax.runs.lease import is_alive, read_status, request_stop
+from bilm_jax.runs.mirror.ownership import Owner
 from bilm_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 def stop(run: str) -> int:
     """Stops the job, and whatever would start it again. Raises `BilmError` if it finds no job."""
     tpu_job = _find_tpu_job(run)
+    if tpu_job is None and is_remote(run) and (owner := Owner.of(locate(run))):
+        raise BilmError(f"{run} is a mirror. Stop the job where it runs, in {owner.folder}.")
     if tpu_job is None:
         if not _stop_other_job(run):
             raise _no_job(run)
@@ -32,7 +35,7 @@ def stop(run: str) -> int:
 
 def _find_tpu_job(run: str) -> TpuRecord | None:
     """A TPU job needs only gcloud's login, and any other job needs no gcloud."""
-    if not is_remote(run):
+    if not is_remote(run) or is_on_s3(run):
         return None
     url = str(locate(run))
     if shutil.which("gcloud") is None:

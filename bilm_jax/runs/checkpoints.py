@@ -7,7 +7,7 @@ was read and found wrong counts as damage: a failure to read proves nothing.
 import re
 import uuid
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 from pydantic import TypeAdapter, ValidationError
 
 from bilm_jax.errors import BilmError, DamagedError, UnavailableError
+from bilm_jax.io.cache import cached_folder
 from bilm_jax.io.folders import can_rename_folders
 from bilm_jax.io.manifests import check_stamp, digest, stamp
-from bilm_jax.io.paths import copy_file, exists, file_sizes, list_folder, replace_file
+from bilm_jax.io.paths import copy_file, exists, file_sizes, is_on_s3, list_folder, replace_file
 from bilm_jax.io.retries import causes, first_line, retried, tensorstore_status, transient_cause
 from bilm_jax.runs import metadata_files
 from bilm_jax.runs.checksums import checksums
+from bilm_jax.runs.mirror.transfers import copy_checkpoint
 from bilm_jax.runs.run import COMMIT_FILE, Run
 from bilm_jax.runtime.processes import gather, is_leader
 
@@ -40,7 +42,9 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 class Checkpoints:
     def __init__(self, run: Run) -> None:
-        self._run, self.folder = run, run.checkpoints
+        self._run = run
+        self.folder = run.checkpoints
+        self._copies: dict[int, epath.Path] = {}
 
     def path(self, step: int) -> epath.Path:
         return self.folder / str(step)
@@ -77,7 +81,7 @@ class Checkpoints:
         return wait
 
     def metadata(self, step: int) -> dict[str, Any]:
-        verified = metadata_files.verify_checksums(self.path(step))
+        verified = metadata_files.verify_checksums(self._readable(step))
         description = self._read_json(step, "_CHECKPOINT_METADATA")
         stored = description.get("custom_metadata")
         if not verified and not _is_of_version_1(description):
@@ -148,9 +152,20 @@ class Checkpoints:
         replace_file(self._run.no_renames_marker, b"")
         return False
 
+    def _readable(self, step: int) -> epath.Path:
+        """Orbax cannot open s3://, so a checkpoint there is read from a copy in the cache."""
+        path = self.path(step)
+        if is_on_s3(path) and step not in self._copies:
+            sizes = file_sizes(path)  # the data files have random names, so these tell saves apart
+            copy = partial(copy_checkpoint, path, names=sizes)
+            self._copies[step] = epath.Path(cached_folder("checkpoints", digest(sizes)[:16], copy))
+        return self._copies.get(step, path)
+
     def _read_json(self, step: int, name: str) -> dict[str, Any]:
         try:
-            return _OBJECT.validate_json(metadata_files.read_metadata_file(self.path(step), name))
+            return _OBJECT.validate_json(
+                metadata_files.read_metadata_file(self._readable(step), name)
+            )
         except ValidationError:
             raise DamagedError(f"{self.path(step)}: {name} is not a JSON object.") from None
 
@@ -164,7 +179,7 @@ class Checkpoints:
         context.multiprocessing.primary_host = ocp.multihost.process_index()
         try:
             with context:
-                return ocp.load_checkpointables(self.path(step), {"arrays": wanted})["arrays"]
+                return ocp.load_checkpointables(self._readable(step), {"arrays": wanted})["arrays"]
         except _PARSING_ERRORS as error:  # Orbax also wraps its storage's errors in these
             for cause in causes(error):
                 # TensorStore gives no status for bytes that it has read and cannot decode.
@@ -181,18 +196,23 @@ class Checkpoints:
             raise DamagedError(f"{self.path(step)} cannot be read ({first_line(error)}).") from None
 
 
-def explain_failed_save(path: epath.Path, error: BaseException) -> BaseException:
+def explain_failed_save(run: Run, step: int, error: BaseException) -> BaseException:
+    path = run.checkpoints / str(step)
     for cause in causes(error):
         if full := re.search(
             "ENOSPC|EDQUOT|EFBIG|No space left|quota exceeded|File too large", str(cause)
         ):
+            earlier = [saved for saved in run.steps() if saved < step]
+            standing = "The run has no checkpoint yet. Free some space"
+            if earlier:
+                standing = "Earlier checkpoints are whole. Free some space or lower checkpoint.keep"
             return BilmError(
-                f"The disk is full ({full[0]}): {path} could not be written. Earlier checkpoints "
-                "are whole. Free some space or lower checkpoint.keep, then run the same command."
+                f"The disk is full ({full[0]}): {path} could not be written. {standing}, then run "
+                "the same command."
             )
     if transient := transient_cause(error):
         return UnavailableError(
-            f"{path} could not be written ({first_line(transient)}). Earlier checkpoints are whole."
+            f"{path} could not be written ({first_line(transient)}). No other checkpoint is harmed."
         )
     return error
 

@@ -38,6 +38,7 @@ class _Status(TypedDict):
     steps: NotRequired[int]
     good_step: NotRequired[int | None]
     tokens_per_s: NotRequired[float]
+    current: NotRequired[str]
 
 
 _STATUS = TypeAdapter(_Status)

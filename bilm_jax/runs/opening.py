@@ -1,6 +1,8 @@
 """Opening whatever a MODEL argument names. Only a run needs JAX."""
 
+import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, NamedTuple, get_args
 
@@ -10,11 +12,15 @@ from bilm_jax.errors import BilmError, require_choice, require_paths
 from bilm_jax.formats.opening import is_url, open_export
 from bilm_jax.formats.stored_model import History, StoredModel
 from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.runs.choosing import choose_checkpoint
+from bilm_jax.runs.reach_folder import run_of_model
 from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.text.tokenizers import Tokenizer
 
 WordTokenizer = Literal["whitespace", "words"]
+
+log = logging.getLogger(__name__)
 
 
 class ModelSummary(NamedTuple):
@@ -46,12 +52,12 @@ def open_model(
     return replace(opened, tokenizer=replace(opened.tokenizer, kind=tokenizer))
 
 
-def describe_model(model: PathLike) -> ModelSummary:
+def describe_model(model: PathLike, warn: Callable[[str], object] = log.warning) -> ModelSummary:
     """Unlike `open_model`, this needs no JAX even for a run."""
     run, wanted = _as_run(model)
     if run:
         record = run.read()
-        step = run.choose_step(wanted)
+        step = choose_checkpoint(run, wanted, warn)
         location = str(run.checkpoints / str(step))
         history = record.history(step, None)
         return ModelSummary(location, record.config.model, run.tokenizer(), history, True)
@@ -83,4 +89,5 @@ def _as_run(model: PathLike, step: int | str | None = None) -> tuple[Run | None,
     path = locate(model)
     if path.parent.name == "checkpoints" and step is None and Run(path.parent.parent).exists():
         return Run(path.parent.parent), path.name
-    return (Run(path) if Run(path).exists() else None), step
+    run = run_of_model(path)
+    return (run if run.exists() else None), step

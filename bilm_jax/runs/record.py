@@ -52,6 +52,8 @@ class RunRecord:
     """Whether its models start from a state that training reached, and not from zeros."""
     warm_up_after_freeze: bool = True
     """Whether the dense weights' warm-up begins after `train.softmax_only_steps`, and not at 0."""
+    evaluations_from: int = 0
+    """The evaluations of earlier steps were made on other text, and compare with no later one."""
 
     @cached_property
     def data_order(self) -> DataOrder:
@@ -68,6 +70,7 @@ class RunRecord:
         return {
             "config": self.config.model_dump(mode="json"),
             "corpus": self.corpus,
+            "custom_optimizer": self.custom_optimizer is not None,
             "step": step,
             "tokens": self.data_order.tokens(step),
             "heldout_perplexity": heldout_perplexity,

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -40,6 +40,7 @@ COMMIT_FILE = "commit_success.txt"
 _ALLOWED_BEFOREHAND = re.compile(
     r"^(\.|status\.json|launch)|(^|[._-])logs?($|[._-])|\.(out|err|ya?ml|sh|sbatch)$", re.IGNORECASE
 )
+_FAR_WORSE = 1.05
 _PERPLEXITIES = TypeAdapter(dict[int, FiniteFloat | None])
 _NUMBERS = TypeAdapter(dict[str, int | FiniteFloat | None])
 
@@ -160,7 +161,9 @@ class Run:
         for record in self.read_metrics():
             if "heldout_perplexity" in record:
                 stored[record["step"]] = record["heldout_perplexity"]
-        return {step: stored[step] or math.inf for step in sorted(stored)}  # null was not finite
+        first = self._manifest().evaluations_from if stored and self.exists() else 0
+        comparable = [step for step in sorted(stored) if step >= first]
+        return {step: stored[step] or math.inf for step in comparable}  # null was not finite
 
     def write_perplexities(self, by_step: dict[int, float]) -> None:
         finite = {step: x if math.isfinite(x) else None for step, x in by_step.items()}
@@ -212,5 +215,17 @@ def _make_file_hold(path: epath.Path, content: bytes) -> None:
         replace_file(path, content)
 
 
-def best_step(by_step: dict[int, float], steps: list[int]) -> int | None:
+def best_step(by_step: Mapping[int, float], steps: Iterable[int]) -> int | None:
     return min((step for step in steps if step in by_step), key=by_step.__getitem__, default=None)
+
+
+def describe_better(by_step: Mapping[int, float], step: int, saved: Iterable[int]) -> str | None:
+    """Names the best of the `saved` steps, if the run had become far worse by `step`."""
+    best = best_step(by_step, saved)
+    last = max((evaluated for evaluated in by_step if evaluated <= step), default=None)
+    if best is None or last is None or by_step[last] <= _FAR_WORSE * by_step[best]:
+        return None
+    return (
+        f"Step {best} is better: its held-out perplexity is {by_step[best]:,.1f}, against "
+        f"{by_step[last]:,.1f} at step {last}. `--step best` chooses it."
+    )

@@ -16,7 +16,7 @@ from bilm_jax.formats.stored_model import (
     start_shapes,
 )
 from bilm_jax.runs.checkpoints import Checkpoints
-from bilm_jax.runs.lease import read_status
+from bilm_jax.runs.choosing import choose_checkpoint
 from bilm_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def read_run(run: Run, wanted: int | str | None) -> StoredModel:
     record = run.read()
-    step = run.choose_step(wanted)
+    step = choose_checkpoint(run, wanted, log.warning)
     checkpoints = Checkpoints(run)
     config = record.config.model
     table = softmax_shapes(config, record.corpus["report"]["vocabulary"])
@@ -41,11 +41,6 @@ def read_run(run: Run, wanted: int | str | None) -> StoredModel:
     def accumulators() -> Arrays:
         return read("accumulators", dense_shapes(config) | table)
 
-    if wanted is None and (status := read_status(run)).get("state") == "diverged":
-        good = status.get("good_step")
-        if good != step:
-            advice = f"--step {good} is its last good one" if good else "it has no good one"
-            log.warning(f"{run.path} diverged. This is its latest checkpoint; {advice}.")
     rows = record.config.train.global_batch
     state = read("state", start_shapes(config, rows)) if record.trained_start else {}
     history = record.history(step, run.perplexities().get(step))

@@ -4,7 +4,8 @@ Every process sees the same losses, and so comes to the same verdict.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 _MEMORY = 0.95  # of the smoothed loss
 _SPIKE_RATIO = 1.5
@@ -12,7 +13,7 @@ _SPIKE_NATS = 3.0
 _GOOD_NATS = 0.5
 
 
-@dataclass
+@dataclass(frozen=True)
 class Health:
     """A checkpoint stores this, so that a restart forgets nothing."""
 
@@ -26,24 +27,28 @@ class Health:
     saved_step: int | None = None
     """A checkpoint that will be the good one, if the next step goes well."""
 
-    def observe(self, loss: float, guessing: float, shuffled: bool) -> None:
+    def after(self, loss: float, guessing: float, shuffled: bool) -> Self:
         """`guessing` is the loss of a model to which all words are equally likely."""
-        spiked = not math.isfinite(loss)
-        if not spiked:
-            # A run that starts from ruined weights must not take their loss for normal.
-            lowest = min(loss, _SPIKE_RATIO * guessing) if self.lowest is None else self.lowest
-            # Text that is read in its own order may turn much harder, but not harder than guessing.
-            rise = min(guessing, lowest + _SPIKE_NATS) if shuffled else guessing
-            limit = max(_SPIKE_RATIO * lowest, rise)
-            spiked = loss > limit
-            before = loss if self.smoothed is None else self.smoothed
-            self.smoothed = _MEMORY * before + (1 - _MEMORY) * min(loss, limit)
-            self.lowest = min(lowest, self.smoothed)
-            self.spike_steps = max(0, self.spike_steps + (1 if spiked else -1))
-        if self.saved_step is not None and not spiked:
-            self.good_step = self.saved_step
-        self.saved_step = None
+        if not math.isfinite(loss):
+            return replace(self, saved_step=None)
+        # A run that starts from ruined weights must not take their loss for normal.
+        lowest = min(loss, _SPIKE_RATIO * guessing) if self.lowest is None else self.lowest
+        # Text that is read in its own order may turn much harder, but not harder than guessing.
+        rise = min(guessing, lowest + _SPIKE_NATS) if shuffled else guessing
+        limit = max(_SPIKE_RATIO * lowest, rise)
+        spiked = loss > limit
+        before = loss if self.smoothed is None else self.smoothed
+        smoothed = _MEMORY * before + (1 - _MEMORY) * min(loss, limit)
+        confirms_save = self.saved_step is not None and not spiked
+        return replace(
+            self,
+            smoothed=smoothed,
+            lowest=min(lowest, smoothed),
+            spike_steps=max(0, self.spike_steps + (1 if spiked else -1)),
+            good_step=self.saved_step if confirms_save else self.good_step,
+            saved_step=None,
+        )
 
-    def saving(self, step: int) -> None:
+    def saving(self, step: int) -> Self:
         near = self.smoothed is None or self.smoothed <= (self.lowest or 0) + _GOOD_NATS
-        self.saved_step = step if near and not self.spike_steps else None
+        return replace(self, saved_step=step if near and not self.spike_steps else None)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import socket
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -13,15 +12,17 @@ from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.errors import BilmError, UnavailableError
 from bilm_jax.io.manifests import digest
-from bilm_jax.runs.lease import Lease, read_status
-from bilm_jax.runs.run import Record, Run
+from bilm_jax.runs.run import Run
 from bilm_jax.runtime import devices, processes
 from bilm_jax.runtime.signals import Signals
 from bilm_jax.runtime.watchdog import Watchdog
+from bilm_jax.training.holding import hold
 from bilm_jax.training.hooks.builtin import add_builtin_hooks
 from bilm_jax.training.hooks.interface import Hook, Hooks
-from bilm_jax.training.loop import run_loop
+from bilm_jax.training.loop import Loop
 from bilm_jax.training.policy import Policy, TrainResult
+from bilm_jax.training.position import Progress
+from bilm_jax.training.requests import Requests
 from bilm_jax.training.start import corpora
 from bilm_jax.training.start.arguments import TrainArguments
 from bilm_jax.training.start.branch import recovery_command
@@ -53,54 +54,61 @@ def join_job(start: Start, may_exit: bool) -> Iterator[Watchdog]:
 
 def run_job(
     arguments: TrainArguments,
+    mirror: str | None,
     open_corpus: Callable[[str], Corpus],
     watchdog: Watchdog,
     signals: Signals,
     user_hooks: Sequence[Hook],
-    callbacks: Sequence[Callable[[Record], object]],
 ) -> TrainResult:
     run = Run(arguments.out)
-    with contextlib.ExitStack() as stack:
-        with watchdog.expect("starting up"):
+    with contextlib.ExitStack() as holding:
+        with watchdog.expect("taking the run's lease"):
             # Until it has the lease, a job may only read the run, and another job may change it.
-            lease = stack.enter_context(leased(run, watchdog.timeout_s))
-            start = processes.together(partial(decide_start, arguments))
-            _check_processes_agree(start)
-            _check_same_kind(run, start)
-            stack.enter_context(_blaming_storage())
+            held = holding.enter_context(hold(run, watchdog.timeout_s, mirror))
+        with contextlib.ExitStack() as stack:
+            with watchdog.expect("starting up"):
+                start = processes.together(partial(decide_start, arguments))
+                _check_processes_agree(start)
+                _check_same_kind(run, start)
+                stack.enter_context(_blaming_storage())
 
-            record = start.record
-            opened = corpora.open_all(arguments.data, record, open_corpus)
-            data = Mixture(opened, record.data_order, record.config)
-            stack.callback(data.close)
-            if lease:
-                start.notices.log()
-                run.write(record, data.main.tokenizer, data.main.vocabulary)
+                record = start.record
+                opened = corpora.open_all(arguments.data, record, open_corpus)
+                data = Mixture(opened, record.data_order, record.config)
+                stack.callback(data.close)
+                if held:
+                    start.notices.log()
+                    run.write(record, data.main.tokenizer, data.main.vocabulary)
 
-            trainer = Trainer(run, start, data, arguments.optimizer, watchdog)
-            stack.callback(trainer.close)
-            policy = Policy(
-                config=record.config,
-                total_steps=record.total_steps,
-                vocabulary=len(data.main.vocabulary),
-                has_heldout=len(data.main.heldout) > 0,
-                baseline_step=start.baseline_step,
-                recovery_command=partial(recovery_command, run, record, data.main.location),
-                signals=signals,
-                position=trainer.first_position,
-                perplexities=_perplexities_until(trainer.first_position.step, run),
-                pauses_to_log=any(processes.gather(bool(user_hooks))),
-            )
-            hooks = Hooks(policy, lambda: trainer.model(policy.position.step, policy.perplexities))
-            if lease:
-                add_builtin_hooks(hooks, stack, run, record, lease, callbacks)
-            hooks.on_log += user_hooks
-            meter = trainer.meter()
+                trainer = Trainer(run, start, data, arguments.optimizer, watchdog)
+                stack.callback(trainer.close)
+                step = trainer.first_position.step
+                progress = Progress(trainer.first_position, _perplexities_until(step, run), step)
 
-        result = run_loop(trainer, policy, meter, hooks)
-        if lease:
-            lease.update(state=result.state, good_step=policy.position.health.good_step)
+                requests = Requests(record.config, signals)
+                hooks = Hooks(requests, lambda now: trainer.model(now.step, now.perplexities))
+                if held:
+                    add_builtin_hooks(hooks, stack, run, record, held, progress)
+                hooks.on_log += user_hooks
+                policy = _policy(run, start, data.main, user_hooks)
+                loop = Loop(trainer, policy, requests, trainer.meter(), hooks)
+
+            result, progress = loop.run(progress)
+        if held:  # the logs are closed by now, so the mirror gets them whole
+            held.end(result.state, good_step=progress.position.health.good_step)
     return result
+
+
+def _policy(run: Run, start: Start, corpus: Corpus, user_hooks: Sequence[Hook]) -> Policy:
+    return Policy(
+        config=start.record.config,
+        total_steps=start.record.total_steps,
+        vocabulary=len(corpus.vocabulary),
+        has_heldout=len(corpus.heldout) > 0,
+        baseline_step=start.baseline_step,
+        recovery_command=partial(recovery_command, run, start.record, corpus.location),
+        pauses_to_log=any(processes.gather(bool(user_hooks))),
+    )
 
 
 def _perplexities_until(step: int, run: Run) -> dict[int, float]:
@@ -123,30 +131,6 @@ def _only_the_leader_logs() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def leased(run: Run, lease_s: float) -> Iterator[Lease | None]:
-    """Process 0 takes the run's lease, and the others check that they can see that it has."""
-    lease = processes.together(lambda: Lease(run, lease_s) if processes.is_leader() else None)
-
-    def look_for(job: str) -> None:
-        deadline = time.monotonic() + lease_s  # a network file system may show it late
-        while read_status(run).get("job") != job:
-            if time.monotonic() > deadline:
-                raise BilmError(
-                    f"{run.path} is not the folder that process 0 writes to. All hosts must "
-                    "share --out: use a network file system or gs://."
-                )
-            time.sleep(0.5)
-
-    try:
-        job = processes.gather(lease.job if lease else "")[0]
-        processes.together(lambda: look_for(job))
-        yield lease
-    finally:
-        if lease:
-            lease.release()
 
 
 def _check_processes_agree(start: Start) -> None:

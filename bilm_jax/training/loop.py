@@ -1,16 +1,19 @@
-"""The training loop: step, hooks, save, evaluate. `policy.py` decides when; `trainer.py` acts."""
+"""The training loop: step, log, save, evaluate. `policy.py` decides when; `trainer.py` acts."""
 
 import contextlib
-import itertools
 import logging
 import math
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bilm_jax.training.hooks.interface import Hooks
 from bilm_jax.training.metrics import Meter, Step
-from bilm_jax.training.policy import Policy, TrainResult
+from bilm_jax.training.policy import Flags, Policy, TrainResult, result
+from bilm_jax.training.position import Progress
+from bilm_jax.training.requests import Requests
 
 if TYPE_CHECKING:
     from bilm_jax.training.trainer import Trainer
@@ -28,84 +31,117 @@ class _Signalled(Exception):
     pass
 
 
-def run_loop(trainer: "Trainer", policy: Policy, meter: Meter, hooks: Hooks) -> TrainResult:
-    policy.agreed = trainer.agree(policy.own_flags())
-    if policy.evaluation_due():  # of a model that was taken over, or one that the last job missed
-        _evaluate(trainer, policy, meter, hooks)
-    if finished := policy.finished():
-        result = policy.result("finished", f"Nothing to do: the run is finished, {finished}.")
-    else:
-        result = policy.ending() or _train(trainer, policy, meter, hooks)
-    trainer.finish_saving(None if finished else policy.keep(ended=True))
-    log.log(logging.ERROR if result.state == "diverged" else logging.INFO, result.message)
-    return result
+@dataclass(frozen=True)
+class Loop:
+    trainer: "Trainer"
+    policy: Policy
+    requests: Requests
+    meter: Meter
+    hooks: Hooks
 
+    def run(self, progress: Progress) -> tuple[TrainResult, Progress]:
+        policy = self.policy
+        agreed = self._agree(progress)
+        if policy.evaluation_due(progress, agreed):  # a model was taken over, or a job missed it
+            progress = self._evaluate(progress)
+            agreed = self._agree(progress)
 
-def _train(trainer: "Trainer", policy: Policy, meter: Meter, hooks: Hooks) -> TrainResult:
-    position = policy.position
-    trainer.compile()
-    policy.start_clock()
-    meter.restart(position.step)
-    hooks.between_steps({})
-
-    steps = _run_ahead(trainer, policy)
-    while True:
-        step, paused = next(steps)
-        finite = math.isfinite(step.loss) and math.isfinite(step.grad_norm)
-        if not finite:
-            log.warning(
-                f"step {position.step + 1}: the loss or gradient is not finite; update skipped."
+        if finished := policy.finished(progress, agreed):
+            ending = result(
+                progress, "finished", f"Nothing to do: the run is finished, {finished}."
             )
-        policy.stepped(step.loss, finite)
-        policy.agreed = policy.own_flags() if trainer.alone else step.flags
+            self.trainer.finish_saving(None)
+        else:
+            ending, progress = self._train(progress, agreed)
+            self.trainer.finish_saving(
+                policy.keep(progress, has_finished=ending.state == "finished")
+            )
+        log.log(logging.ERROR if ending.state == "diverged" else logging.INFO, ending.message)
+        return ending, progress
 
-        metrics = meter.of_step(position, step)
-        hooks.between_steps(metrics)
-        is_last = paused and (policy.finished() or policy.diverged())
-        if policy.logs_at(position.step) or is_last:
-            hooks.log(metrics)
-            meter.logged(position)
-        if not paused:
-            continue
+    def _train(self, progress: Progress, agreed: Flags) -> tuple[TrainResult, Progress]:
+        """The next step starts before the host reads the last one's result, so that devices never
+        wait. The state can be saved or evaluated only when no step is running."""
+        trainer = self.trainer
+        policy = self.policy
+        if ending := policy.ending(progress, agreed):
+            return ending, progress
 
-        policy.agreed = trainer.agree(policy.own_flags())
-        if policy.save_due():
-            hooks.before_save()
-            position.health.saving(position.step)
-            trainer.save(position, policy.keep())
-            policy.saved()
-        if policy.evaluation_due():
-            _evaluate(trainer, policy, meter, hooks)
-        if ending := policy.ending():
-            return ending
+        trainer.compile()
+        began = time.monotonic() - progress.position.elapsed_s  # the clock leaves out start-up
+        self.meter.restart(progress.step)
+        self.hooks.between_steps(progress, {})
+
+        running = deque[Callable[[], Step]]()
+        while True:
+            started = progress.step + len(running) + 1
+            flags = self.requests.flags(progress.position)
+            running.append(trainer.start_step(flags, with_norms=policy.logs_at(started)))
+
+            while running and (
+                len(running) > trainer.steps_in_flight
+                or policy.pauses_at(started, progress, agreed)
+            ):
+                step = running.popleft()()
+                progress = policy.after_step(
+                    progress, _loss(step, progress), time.monotonic() - began
+                )
+                agreed = self.requests.flags(progress.position) if trainer.alone else step.flags
+                ends = policy.finished(progress, agreed) or policy.diverged(progress, agreed)
+                progress = self._log(progress, step, is_last=bool(ends) and not running)
+            if running:
+                continue
+
+            agreed = self._agree(progress)
+            if policy.save_due(progress, agreed):
+                progress = self._save(progress)
+                agreed = agreed._replace(save=False)
+            if policy.evaluation_due(progress, agreed):
+                progress = self._evaluate(progress)
+                agreed = self._agree(progress)
+            if ending := policy.ending(progress, agreed):
+                return ending, progress
+
+    def _agree(self, progress: Progress) -> Flags:
+        return self.trainer.agree(self.requests.flags(progress.position))
+
+    def _log(self, progress: Progress, step: Step, is_last: bool) -> Progress:
+        metrics = self.meter.of_step(progress.position, step)
+        self.hooks.between_steps(progress, metrics)
+        if not (self.policy.logs_at(progress.step) or is_last):
+            return progress
+        self.hooks.log(progress, metrics)
+        self.meter.restart(progress.step)
+        return progress.logged()
+
+    def _save(self, progress: Progress) -> Progress:
+        self.hooks.before_save(progress)
+        progress = progress.saved()
+        self.trainer.save(progress.position, self.policy.keep(progress))
+        self.requests.saved()
+        return progress
+
+    def _evaluate(self, progress: Progress) -> Progress:
+        signals = self.requests.signals
+
+        def poll() -> None:
+            # Several processes could not agree on where to break off.
+            if self.trainer.alone and (signals.preempted or signals.interrupted):
+                raise _Signalled
+
+        with contextlib.suppress(_Signalled):
+            main, mixed = self.trainer.evaluate(poll)
+            progress = progress.evaluated(main.both)
+            if max(main) > 2 * self.policy.vocabulary and not progress.position.health.spike_steps:
+                log.warning(_WORSE_THAN_GUESSING)
+            self.hooks.log(progress, self.meter.of_evaluation(progress.step, main, mixed))
+            self.meter.restart(progress.step)
+        return progress
 
 
-def _run_ahead(trainer: "Trainer", policy: Policy) -> Iterator[tuple[Step, bool]]:
-    """Yields each step's result, and whether the devices have paused after that step.
-
-    The next step starts before the host reads the last one's result, so that devices never wait.
-    The state can be saved or evaluated only in a pause.
-    """
-    running = deque[Callable[[], Step]]()
-    for step in itertools.count(policy.position.step + 1):
-        running.append(trainer.start_step(policy.own_flags(), with_norms=policy.logs_at(step)))
-        while len(running) > (0 if policy.pauses_at(step) else trainer.steps_in_flight):
-            result = running.popleft()()
-            yield result, not running
-
-
-def _evaluate(trainer: "Trainer", policy: Policy, meter: Meter, hooks: Hooks) -> None:
-    def poll() -> None:
-        # Several processes could not agree on where to break off.
-        if trainer.alone and (policy.signals.preempted or policy.signals.interrupted):
-            raise _Signalled
-
-    position = policy.position
-    with contextlib.suppress(_Signalled):
-        main, mixed = trainer.evaluate(poll)
-        policy.evaluated(main.both)
-        if max(main) > 2 * policy.vocabulary and not position.health.spike_steps:
-            log.warning(_WORSE_THAN_GUESSING)
-        hooks.log(meter.of_evaluation(position.step, main, mixed))
-        meter.restart(position.step)
-    policy.agreed = trainer.agree(policy.own_flags())
+def _loss(step: Step, before: Progress) -> float:
+    """NaN stands for a step whose update was skipped."""
+    if math.isfinite(step.loss) and math.isfinite(step.grad_norm):
+        return step.loss
+    log.warning(f"step {before.step + 1}: the loss or gradient is not finite; update skipped.")
+    return math.nan

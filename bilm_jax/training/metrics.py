@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bilm_jax.runs.run import Record
 from bilm_jax.training.policy import Flags
-from bilm_jax.training.position import LossSummary, Position
+from bilm_jax.training.position import Position
 
 
 class Step(NamedTuple):
@@ -38,10 +38,6 @@ class Meter:
         self._first_step = step
         self._began = time.perf_counter()
         self._input_wait_s = 0.0
-
-    def logged(self, position: Position) -> None:
-        position.unlogged_losses = LossSummary()
-        self.restart(position.step)
 
     def of_step(self, position: Position, step: Step) -> Record:
         self._input_wait_s += step.input_wait_s

@@ -1,15 +1,17 @@
-"""When a run logs, saves, evaluates and stops. Every process must reach the same decisions."""
+"""When a run logs, saves, evaluates and stops.
+
+Each decision is a pure function of the job's progress and of the flags on which the processes have
+agreed, so every process comes to the same one.
+"""
 
 import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from bilm_jax.config.schema import Config
-from bilm_jax.runs.run import best_step
-from bilm_jax.runtime.signals import Signals
-from bilm_jax.training.position import Position
+from bilm_jax.runs.run import best_step, describe_better
+from bilm_jax.training.position import Progress
 
 RunState = Literal["finished", "diverged", "stopped", "preempted", "interrupted"]
 Keep = Callable[[list[int]], set[int]]
@@ -41,7 +43,7 @@ class Flags(NamedTuple):
     save: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Policy:
     config: Config
     total_steps: int
@@ -51,129 +53,89 @@ class Policy:
     """Where the run took over a trained model, which is evaluated before it changes."""
     recovery_command: Callable[[int], str]
     """Returns the command that branches from a good step."""
-    signals: Signals
-    position: Position
-    perplexities: dict[int, float]
     pauses_to_log: bool = False
     """The user's hooks may read the weights, so no later step may be changing them."""
 
-    def __post_init__(self) -> None:
-        self.agreed = Flags()
-        self.stop_requested = False
-        self.skipped_in_a_row = 0
-        self._eval_steps = self.config.eval.every_steps if self.has_heldout else 0
-        self._owes_evaluation = False
-        self.saved()
-        self.start_clock()
-
-    def start_clock(self) -> None:
-        """The run's elapsed time goes on from here, so that it leaves out start-up."""
-        self._began = time.monotonic() - self.position.elapsed_s
-
-    def own_flags(self) -> Flags:
-        most_minutes = self.config.train.max_minutes or math.inf
-        save_minutes = self.config.checkpoint.every_minutes or math.inf
-        return Flags(
-            preempted=self.signals.preempted,
-            interrupted=self.signals.interrupted,
-            stop=self.stop_requested,
-            out_of_time=self.position.elapsed_s - self.position.inherited_s >= 60 * most_minutes,
-            save=self.save_requested or time.monotonic() - self._saved_at >= 60 * save_minutes,
-        )
-
-    def stepped(self, loss: float, finite: bool) -> None:
-        position = self.position
-        position.step += 1
-        position.elapsed_s = time.monotonic() - self._began
+    def after_step(self, progress: Progress, loss: float, elapsed_s: float) -> Progress:
+        """`loss` is NaN for a step whose update was skipped."""
         guessing = math.log(self.vocabulary)
-        position.health.observe(loss if finite else math.nan, guessing, self.config.train.shuffle)
-        if finite:
-            position.unlogged_losses.add(loss)
-            self.skipped_in_a_row = 0
-        else:
-            position.skipped_steps += 1
-            self.skipped_in_a_row += 1
-            # What was due at this step happens at the next finite one.
-            self.save_requested |= self._saves_at(position.step)
-            self._owes_evaluation |= self._evaluates_at(position.step)
-
-    def saved(self) -> None:
-        self._saved_step = self.position.step
-        self._saved_at = time.monotonic()
-        self.save_requested = False
-        self.agreed = self.agreed._replace(save=False)
-
-    def evaluated(self, perplexity: float) -> None:
-        self.perplexities[self.position.step] = (
-            perplexity if math.isfinite(perplexity) else math.inf
+        health = progress.position.health.after(loss, guessing, shuffled=self.config.train.shuffle)
+        position = progress.position.after_step(loss, elapsed_s, health)
+        if math.isfinite(loss):
+            return replace(progress, position=position, skipped_in_a_row=0)
+        # What was due at this step happens at the next finite one.
+        return replace(
+            progress,
+            position=position,
+            skipped_in_a_row=progress.skipped_in_a_row + 1,
+            owes_save=progress.owes_save or self._saves_at(position.step),
+            owes_evaluation=progress.owes_evaluation or self._evaluates_at(position.step),
         )
-        self._owes_evaluation = False
 
     def logs_at(self, step: int) -> bool:
         return step % self.config.log.every_steps == 0 or step >= self.total_steps
 
-    def pauses_at(self, step: int) -> bool:
+    def pauses_at(self, step: int, progress: Progress, agreed: Flags) -> bool:
         """Whether no later step may start until this one has been dealt with."""
         scheduled = self._saves_at(step) or (self.pauses_to_log and self.logs_at(step))
-        return scheduled or any(self.agreed) or self.diverged() is not None
+        called_for = any(agreed) or progress.owes_save
+        return scheduled or called_for or self.diverged(progress, agreed) is not None
 
-    def save_due(self) -> bool:
+    def save_due(self, progress: Progress, agreed: Flags) -> bool:
         """After a step that was not finite, only a job that must stop saves."""
-        if self.position.step == self._saved_step or self.diverged():
+        if progress.step == progress.saved_step or self.diverged(progress, agreed):
             return False
-        if self.skipped_in_a_row:
-            return self.stopping()
-        return self._saves_at(self.position.step) or any(self.agreed)
+        if progress.skipped_in_a_row:
+            return self._stopping(progress, agreed)
+        return self._saves_at(progress.step) or progress.owes_save or any(agreed)
 
-    def evaluation_due(self) -> bool:
-        step = self.position.step
-        if not self._eval_steps or step != self._saved_step or step in self.perplexities:
+    def evaluation_due(self, progress: Progress, agreed: Flags) -> bool:
+        step = progress.step
+        if not self._evaluation_steps or step != progress.saved_step:
             return False
-        scheduled = step > 0 and (self._evaluates_at(step) or self.finished() is not None)
-        due = scheduled or self._owes_evaluation or step == self.baseline_step
-        return due and not self.stopping()
+        if step in progress.perplexities or self._stopping(progress, agreed):
+            return False
+        is_last = self.finished(progress, agreed) is not None
+        scheduled = step > 0 and (self._evaluates_at(step) or is_last)
+        return scheduled or progress.owes_evaluation or step == self.baseline_step
 
-    def keep(self, ended: bool = False) -> Keep:
+    def keep(self, progress: Progress, *, has_finished: bool = False) -> Keep:
         """Keeps the latest checkpoints, the best, the last good one, and those of `keep_every`."""
-        saving = self.config.checkpoint
-        health = self.position.health
-        good = (health.saved_step if ended and self.finished() else None) or health.good_step
+        health = progress.position.health
+        good = (health.saved_step if has_finished else None) or health.good_step
 
         def kept(steps: list[int]) -> set[int]:
-            special = best_step(self.perplexities, steps), good
-            lasting = {*steps[-saving.keep :], *(x for x in special if x is not None)}
-            return lasting | self._at_multiples(steps)
+            latest = steps[-self.config.checkpoint.keep :]
+            best = best_step(progress.perplexities, steps)
+            special = [step for step in (best, good) if step is not None]
+            return {*latest, *special, *self._at_multiples(steps, progress)}
 
         return kept
 
-    def stopping(self) -> bool:
-        """A request to stop that comes as the run finishes lets it finish."""
-        signalled = self.agreed.preempted or self.agreed.interrupted
-        return signalled or (self.agreed.stop and not self.finished())
-
-    def finished(self) -> str | None:
+    def finished(self, progress: Progress, agreed: Flags) -> str | None:
         """Says where and why the run has reached its end, if it has."""
-        step = self.position.step
+        step = progress.step
+        perplexities = progress.perplexities
         target = self.config.train.target_perplexity
         patience = self.config.train.patience
         if step >= self.total_steps:
             return f"at step {step}"
-        if step and target and self.perplexities.get(step, math.inf) <= target:
+        if step and target and perplexities.get(step, math.inf) <= target:
             return f"at step {step}, having reached the target perplexity of {target:g}"
-        if patience and step in self.perplexities:
-            best = min(self.perplexities, key=self.perplexities.__getitem__)
-            if sum(later > best for later in self.perplexities) >= patience:
+        if patience and step in perplexities:
+            best = min(perplexities, key=perplexities.__getitem__)
+            if sum(later > best for later in perplexities) >= patience:
                 return f"at step {step}, with no better held-out perplexity since step {best}"
-        if self.agreed.out_of_time:
+        if agreed.out_of_time:
             return f"at step {step}, having reached its time limit"
         return None
 
-    def diverged(self) -> str | None:
+    def diverged(self, progress: Progress, agreed: Flags) -> str | None:
         """Says how the run has diverged, if it has. At its end, less is enough."""
-        at_the_end = self.finished() is not None
-        if self.skipped_in_a_row >= (1 if at_the_end else self.config.train.max_skipped_steps):
-            return f"the last {self.skipped_in_a_row} steps were not finite"
-        health = self.position.health
+        at_the_end = self.finished(progress, agreed) is not None
+        if progress.skipped_in_a_row >= (1 if at_the_end else self.config.train.max_skipped_steps):
+            return f"the last {progress.skipped_in_a_row} steps were not finite"
+        health = progress.position.health
         most = self.config.train.max_spike_steps
         if most and health.spike_steps >= (math.ceil(most / 20) if at_the_end else most):
             return (
@@ -182,42 +144,61 @@ class Policy:
             )
         return None
 
-    def ending(self) -> TrainResult | None:
-        saved = f"step {self._saved_step} is saved" if self._saved_step else "nothing is saved"
-        if how := self.diverged():
-            advice = "No checkpoint is good. Start a new run with a lower optimizer.learning_rate."
-            if good := self.position.health.good_step:
-                advice = (
-                    f"Step {good} is its last good checkpoint. To go on from there at lower "
-                    f"learning rates, run:\n{self.recovery_command(good)}"
-                )
-            return self.result("diverged", f"The run diverged: {how}; {saved}. {advice}")
-        if self.agreed.preempted or self.agreed.interrupted:
+    def ending(self, progress: Progress, agreed: Flags) -> TrainResult | None:
+        saved = "nothing is saved"
+        if progress.saved_step:
+            saved = f"step {progress.saved_step} is saved"
+        if how := self.diverged(progress, agreed):
+            message = f"The run diverged: {how}; {saved}. {self._recovery(progress)}"
+            return result(progress, "diverged", message)
+        if agreed.preempted or agreed.interrupted:
             message = f"Stopped by a signal; {saved}. The same command resumes."
-            return self.result("interrupted" if self.agreed.interrupted else "preempted", message)
-        if finished := self.finished():
-            return self.result("finished", f"Finished {finished}.")
-        if self.agreed.stop:
-            return self.result("stopped", f"Stopped as asked; {saved}. The same command resumes.")
+            return result(progress, "interrupted" if agreed.interrupted else "preempted", message)
+        if finished := self.finished(progress, agreed):
+            saved_steps = filter(None, progress.perplexities)  # step 0 has no checkpoint
+            better = describe_better(progress.perplexities, progress.step, saved_steps)
+            return result(progress, "finished", f"Finished {finished}. {better or ''}".rstrip())
+        if agreed.stop:
+            message = f"Stopped as asked; {saved}. The same command resumes."
+            return result(progress, "stopped", message)
         return None
 
-    def result(self, state: RunState, message: str) -> TrainResult:
-        latest = self.perplexities[max(self.perplexities)] if self.perplexities else None
-        return TrainResult(state, self.position.step, latest, message)
+    @property
+    def _evaluation_steps(self) -> int:
+        return self.config.eval.every_steps if self.has_heldout else 0
+
+    def _stopping(self, progress: Progress, agreed: Flags) -> bool:
+        """A request to stop that comes as the run finishes lets it finish."""
+        signalled = agreed.preempted or agreed.interrupted
+        return signalled or (agreed.stop and not self.finished(progress, agreed))
+
+    def _recovery(self, progress: Progress) -> str:
+        if not (good := progress.position.health.good_step):
+            return "No checkpoint is good. Start a new run with a lower optimizer.learning_rate."
+        return (
+            f"Step {good} is its last good checkpoint. To go on from there at lower learning "
+            f"rates, run:\n{self.recovery_command(good)}"
+        )
 
     def _evaluates_at(self, step: int) -> bool:
-        return self._eval_steps > 0 and step % self._eval_steps == 0
+        return self._evaluation_steps > 0 and step % self._evaluation_steps == 0
 
     def _saves_at(self, step: int) -> bool:
         intervals = self.config.checkpoint.every_steps, self.config.checkpoint.keep_every
         scheduled = any(interval and step % interval == 0 for interval in intervals)
         return scheduled or self._evaluates_at(step) or step >= self.total_steps
 
-    def _at_multiples(self, steps: list[int]) -> set[int]:
+    def _at_multiples(self, steps: list[int], progress: Progress) -> set[int]:
         """A save that was put off by steps that were not finite stands in for its multiple."""
         every = self.config.checkpoint.keep_every
         if not every:
             return set()
-        most_delay = min(self.position.skipped_steps, self.config.train.max_skipped_steps)
+        most_delay = min(progress.position.skipped_steps, self.config.train.max_skipped_steps)
         near = [step for step in steps if step >= every and step % every <= most_delay]
         return set({step // every: step for step in reversed(near)}.values())
+
+
+def result(progress: Progress, state: RunState, message: str) -> TrainResult:
+    perplexities = progress.perplexities
+    latest = perplexities[max(perplexities)] if perplexities else None
+    return TrainResult(state, progress.step, latest, message)

@@ -12,9 +12,11 @@ import jax
 
 from bilm_jax.errors import BilmError, DamagedError, UnavailableError
 from bilm_jax.runs.checkpoints import Checkpoints, explain_failed_save
+from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.runtime.processes import gather, is_leader, together
 from bilm_jax.runtime.watchdog import Watchdog
+from bilm_jax.training.disk import require_room
 from bilm_jax.training.policy import Keep
 from bilm_jax.training.step.state import StateLayout, TrainState
 
@@ -28,7 +30,9 @@ class Saver:
     """All processes call its methods together."""
 
     def __init__(self, run: Run, layout: StateLayout, watchdog: Watchdog) -> None:
-        self._run, self._layout, self._watchdog = run, layout, watchdog
+        self._run = run
+        self._layout = layout
+        self._watchdog = watchdog
         self._checkpoints = Checkpoints(run)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -37,6 +41,11 @@ class Saver:
         if is_leader():
             self._checkpoints.clear_unfinished()
         gather(None)  # or a save might begin in a folder that is being removed
+
+    def require_room(self, record: RunRecord) -> None:
+        shapes = self._layout.stored_shapes().values()
+        array_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes)
+        together(lambda: require_room(self._run, record, array_bytes) if is_leader() else None)
 
     def restore(self) -> tuple[TrainState, dict[str, Any]]:
         damaged: dict[int, DamagedError] = {}
@@ -80,7 +89,7 @@ class Saver:
                     wait()
                 self.prune(keep)
             except BaseException as error:
-                self._error = explain_failed_save(path, error)
+                self._error = explain_failed_save(self._run, step, error)
 
         try:
             with self._watchdog.expect("starting a save"):
@@ -88,7 +97,7 @@ class Saver:
                 arrays = self._layout.to_stored(state)
                 wait = self._checkpoints.start_save(step, arrays, metadata, copy)
         except Exception as error:
-            raise explain_failed_save(path, error) from error
+            raise explain_failed_save(self._run, step, error) from error
         self._thread = threading.Thread(target=finish, args=[wait], name="save", daemon=True)
         self._thread.start()
         size = sum(array.nbytes for array in arrays.values())

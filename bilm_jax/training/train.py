@@ -1,7 +1,7 @@
 """`train`, and `doctor`'s rehearsal of it. Both report a mistake before they import JAX."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from bilm_jax.config.schema import Config
 from bilm_jax.corpus.store import open_corpus
 from bilm_jax.formats.stored_model import count_parameters
 from bilm_jax.io.paths import PathLike
-from bilm_jax.runs.run import Record, Run
+from bilm_jax.runs.run import Run
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.signals import Signals, catch_signals
 from bilm_jax.training.hooks.interface import Hook
@@ -18,7 +18,7 @@ from bilm_jax.training.hooks.trackers import require_trackers
 from bilm_jax.training.policy import TrainResult
 from bilm_jax.training.start import corpora
 from bilm_jax.training.start.arguments import TrainArguments
-from bilm_jax.training.start.decide import decide_start
+from bilm_jax.training.start.decide import expected_start
 
 if TYPE_CHECKING:
     import optax
@@ -40,7 +40,6 @@ def train(
     mix: Mapping[Any, float] | None = None,
     hooks: Sequence[Hook] = (),
     optimizer: "optax.GradientTransformation | None" = None,
-    callbacks: Sequence[Callable[[Record], object]] = (),
     take_over_process: bool = False,
 ) -> TrainResult:
     """Trains a biLM on the corpus `data` in the folder `out`, or resumes the run that is there.
@@ -51,8 +50,7 @@ def train(
     other corpora to their fraction of the tokens.
 
     After each logged step and each evaluation, every process calls each of `hooks` with a
-    `LiveRun`. Process 0 also calls each of `callbacks` with the object that goes to
-    `metrics.jsonl`.
+    `LiveRun`, whose `metrics` are the object that goes to `metrics.jsonl`.
 
     `optimizer` is a whole Optax optimiser with its own learning rate, such as `optax.lion(1e-3)`.
     It replaces the config's for all weights but the softmax, and gets their clipped gradients as a
@@ -63,7 +61,7 @@ def train(
     SIGTERM and Ctrl-C save before they stop, a stalled save ends the process, compiled programs are
     cached on disk, and the allocator is tuned for small models on CPU.
 
-    >>> result = bilm_jax.train("mini-fast", "corpus", "runs/mini", callbacks=[print])
+    >>> result = bilm_jax.train("mini-fast", "corpus", "runs/mini")
     """
     arguments = TrainArguments(
         config, data, out, overrides, init_from, branch_from, step, mix or {}, optimizer
@@ -71,7 +69,7 @@ def train(
     with catch_signals() if take_over_process else contextlib.nullcontext(Signals()) as signals:
         # This first look finds mistakes before anything is written, and says how to set the
         # process up. The start that counts is decided in `run_job`, under the run's lease.
-        expected = decide_start(arguments)
+        expected = expected_start(arguments)
         require_trackers(expected.record.config.log)
         opener = cache(open_corpus)
         corpora.open_all(data, expected.record, opener)
@@ -79,12 +77,13 @@ def train(
             from bilm_jax.training.job import join_job, run_job
 
             with join_job(expected, may_exit=take_over_process) as watchdog:
-                return run_job(arguments, opener, watchdog, signals, hooks, callbacks)
+                mirror = expected.record.config.checkpoint.mirror
+                return run_job(arguments, mirror, opener, watchdog, signals, hooks)
 
 
 def doctor(arguments: TrainArguments) -> "Checkup":
     """Checks that this cluster could train that run, and times an all-reduce and a save."""
-    start = decide_start(arguments)
+    start = expected_start(arguments)
     require_trackers(start.record.config.log)
     corpora.open_all(arguments.data, start.record, open_corpus)
     with set_process_up(start.record.config, take_over_process=True):

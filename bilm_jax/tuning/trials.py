@@ -1,25 +1,26 @@
 """The short runs that `tune` makes: their settings, and where they are kept."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from etils import epath
 
 from bilm_jax.config.keys import Settings, frozen_differences
 from bilm_jax.config.loading import load_config
 from bilm_jax.config.schema import Config
-from bilm_jax.corpus.store import read_corpus_manifest
 from bilm_jax.errors import BilmError, require_positive
-from bilm_jax.io.paths import PathLike, list_folder, locate
+from bilm_jax.io.paths import PathLike, exists, list_folder, locate
 from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.training.start.arguments import TrainArguments
 from bilm_jax.training.start.corpora import corpus_record
-from bilm_jax.training.start.settings import resolve
+from bilm_jax.training.start.settings import fit_negatives, resolve
 from bilm_jax.tuning.rule import measured_rule
 from bilm_jax.tuning.search import Rates
+from bilm_jax.tuning.series import checked_first_run
 
+RESULT_FILE = "tuned.yaml"
 _FRACTION_OF_THE_RUN = 32
 _FEWEST_STEPS = 200
 
@@ -35,21 +36,10 @@ class Trials:
 
     @classmethod
     def of(cls, config: Config, data: PathLike, out: PathLike, steps: int | None) -> "Trials":
-        """Refuses a corpus or a folder with which the search could not work."""
         require_positive(steps=steps)
-        if config.inherit_model:
-            raise BilmError("`tune` trains from scratch, so the config needs a model of its own.")
-        if not read_corpus_manifest(data)["report"].heldout_sentences:
-            raise BilmError(f"{data} has no held-out text, by which trials are compared.")
         run_steps = RunRecord(config, "", corpus_record(data)).total_steps
         usual = min(run_steps, max(_FEWEST_STEPS, run_steps // _FRACTION_OF_THE_RUN))
-        trials = cls(config, data, locate(out) / "trials", int(steps or usual), run_steps)
-        if Run(out).exists():
-            raise BilmError(f"{out} is a run. Choose another --out.")
-        if not list_folder(trials.folder):
-            Run(out).refuse_other_content()
-        trials._refuse_other_trials()
-        return trials
+        return cls(config, data, locate(out) / "trials", int(steps or usual), run_steps)
 
     @property
     def first_rates(self) -> Rates:
@@ -78,7 +68,7 @@ class Trials:
             "train.steps": self.steps,
             "train": dict.fromkeys(["target_perplexity", "max_minutes", "patience"]),
             "eval.every_steps": self.steps,
-            "checkpoint": {"every_steps": 0, "keep": 1, "keep_every": None},
+            "checkpoint": {"every_steps": 0, "keep": 1, "keep_every": None, "mirror": None},
             "log": {"tensorboard": False, "wandb": None, "mlflow": None, "profile_steps": None},
         }
         return load_config(self.config, settings)
@@ -86,10 +76,19 @@ class Trials:
     def run(self, rates: Rates) -> Run:
         return Run(self.folder / f"{rates.dense:g}_{rates.softmax:g}")
 
-    def first_arguments(self) -> TrainArguments:
-        """Whatever `train` would refuse in one trial, it would refuse in this one."""
-        rates = self.first_rates
+    def arguments(self, rates: Rates) -> TrainArguments:
         return TrainArguments(self.settings(rates), self.data, self.run(rates).path)
+
+    def first_run(self) -> TrainArguments:
+        """Whatever `train` would refuse in one trial, it would refuse in this one."""
+
+        def first_in(place: PathLike) -> TrainArguments:
+            there = replace(self, folder=locate(place) / "trials")
+            there._refuse_other_content()
+            there._refuse_other_trials()
+            return there.arguments(self.first_rates)
+
+        return checked_first_run(self.config, self.data, self.folder.parent, first_in)
 
     def result(self, rates: Rates) -> float | None:
         """Returns the perplexity of a trial that has ended, which is infinite if it diverged."""
@@ -99,17 +98,32 @@ class Trials:
             return math.inf
         return run.perplexities().get(self.steps) if state == "finished" else None
 
+    def _refuse_other_content(self) -> None:
+        out = self.folder.parent
+        if Run(out).exists():
+            raise BilmError(f"{out} is a run. Choose another --out.")
+        if not list_folder(self.folder):
+            Run(out).refuse_other_content()
+            if exists(out / RESULT_FILE):
+                raise BilmError(f"{out / RESULT_FILE} is not this search's. Choose another --out.")
+
     def _refuse_other_trials(self) -> None:
-        fingerprint = corpus_record(self.data)["fingerprint"]
+        corpus = corpus_record(self.data)
         for run in filter(Run.exists, map(Run, list_folder(self.folder))):
             stored = run.read()
             optimizer = stored.config.optimizer
             rates = Rates(optimizer.learning_rate, optimizer.softmax_learning_rate)
-            wanted = resolve(self.settings(rates), self.steps)
+            wanted = fit_negatives(self.settings(rates), corpus["report"]["vocabulary"])
+            wanted = resolve(wanted, self.steps)
             differences = frozen_differences(stored.config, wanted, "that trial")
+            if (scored := stored.config.eval.max_targets) != wanted.eval.max_targets:
+                differences.append(
+                    f"eval.max_targets is {wanted.eval.max_targets}, but that trial was scored on "
+                    f"other text, with {scored}"
+                )
             if stored.total_steps != self.steps:
                 differences = [f"--steps is {self.steps}, but that trial has {stored.total_steps}"]
-            if stored.corpus["fingerprint"] != fingerprint:
+            if stored.corpus["fingerprint"] != corpus["fingerprint"]:
                 differences = [f"that trial read the corpus {stored.corpus['name']}"]
             if differences:
                 raise BilmError(

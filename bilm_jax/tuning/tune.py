@@ -1,6 +1,5 @@
 """`tune`: trials of the two learning rates, and the config that comes of them."""
 
-import contextlib
 import logging
 import math
 import textwrap
@@ -11,16 +10,15 @@ import yaml
 from bilm_jax.config.keys import changes, nested
 from bilm_jax.config.loading import ConfigSource, Overrides, load_config, stated_keys
 from bilm_jax.config.schema import Config
-from bilm_jax.io.paths import PathLike, exists, replace_file
-from bilm_jax.runs.lease import Lease
-from bilm_jax.runs.run import Run
-from bilm_jax.runtime.signals import catch_signals
-from bilm_jax.training.hooks.interface import LiveRun
+from bilm_jax.errors import BilmError
+from bilm_jax.io.manifests import digest
+from bilm_jax.io.paths import PathLike, exists, read_file, replace_file
 from bilm_jax.training.policy import RunState
-from bilm_jax.training.start.decide import decide_start
-from bilm_jax.training.train import set_process_up, train
 from bilm_jax.tuning.search import Rates, best_rates
-from bilm_jax.tuning.trials import Trials, rate_settings
+from bilm_jax.tuning.series import CutShort, Series, open_series
+from bilm_jax.tuning.trials import RESULT_FILE, Trials, rate_settings
+
+_SEAL = "# `bilm tune` replaces this file only while it is unedited: "
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +31,6 @@ class TuneResult:
     """`finished`, or else how the trial ended that was cut short. The same call then resumes."""
     config: Config | None
     """Once it has finished, what `tuned.yaml` says."""
-
-
-class _CutShort(Exception):
-    def __init__(self, state: RunState) -> None:
-        self.state = state
 
 
 def tune(
@@ -58,67 +51,42 @@ def tune(
     >>> result = bilm_jax.train(tuned, "corpus", "runs/mini")
     """
     trials = Trials.of(load_config(config, overrides), data, out, steps)
-    first = decide_start(trials.first_arguments())
     perplexities: dict[Rates, float] = {}
+    mirror = trials.config.checkpoint.mirror
+    with open_series(out, trials.first_run(), mirror, take_over_process) as series:
 
-    catching = catch_signals() if take_over_process else contextlib.nullcontext()
-    with catching, set_process_up(first.record.config, take_over_process):
-        from bilm_jax.training.job import join_job, leased
+        def perplexity(rates: Rates) -> float:
+            perplexities[rates] = _try(trials, rates, series)
+            return perplexities[rates]
 
-        with (
-            join_job(first, may_exit=False) as watchdog,
-            leased(Run(out), watchdog.timeout_s) as lease,
-        ):
-
-            def perplexity(rates: Rates) -> float:
-                perplexities[rates] = _try(trials, rates, lease, take_over_process)
-                return perplexities[rates]
-
-            try:
-                best = best_rates(perplexity, trials.first_rates)
-            except _CutShort as cut:
-                result = TuneResult(cut.state, None)
-            else:
-                corrected = trials.for_the_run(best)
-                result = TuneResult(
-                    "finished", load_config(trials.config, rate_settings(corrected))
-                )
-                if lease:
-                    _write_result(trials, stated_keys(config)[0], perplexities, best, corrected)
-            if lease:
-                lease.update(state=result.state)
+        try:
+            best = best_rates(perplexity, trials.first_rates)
+        except CutShort as cut:
+            result = TuneResult(cut.state, None)
+        else:
+            tuned = trials.for_the_run(best)
+            # The mirror is this folder's, and the real run needs its own.
+            settings = rate_settings(tuned) | {"checkpoint.mirror": None}
+            result = TuneResult("finished", load_config(trials.config, settings))
+            preset, _ = stated_keys(config)
+            series.by_leader(lambda: _write_result(trials, preset, perplexities, best, tuned))
+        series.end(result.state)
     return result
 
 
-def _try(trials: Trials, rates: Rates, lease: Lease | None, take_over_process: bool) -> float:
+def _try(trials: Trials, rates: Rates, series: Series) -> float:
     """Returns a trial's perplexity, and first runs what is left of the trial."""
-    from bilm_jax.runtime.processes import gather
-
-    def stop_if_asked(live: LiveRun) -> None:
-        if lease and lease.stop_requested:
-            live.stop()
-
     run = trials.run(rates)
     name = f"Trial of dense rate {rates.dense:g} and softmax rate {rates.softmax:g}"
-    perplexity = gather(trials.result(rates) if lease else None)[0]
+    perplexity = series.by_leader(lambda: trials.result(rates))
     if perplexity is None:
         log.info(name)
-        result = train(
-            trials.settings(rates),
-            trials.data,
-            run.path,
-            hooks=[stop_if_asked],
-            take_over_process=take_over_process,
-        )
-        if result.state not in ("finished", "diverged"):
-            raise _CutShort(result.state)
+        result = series.train(trials.arguments(rates))
         perplexity = result.heldout_perplexity if result.state == "finished" else math.inf
         assert perplexity is not None
-    if lease and exists(run.checkpoints):
+    if series.held and exists(run.checkpoints):
         run.checkpoints.rmtree()
     log.info(f"{name}: " + ("diverged" if perplexity == math.inf else f"{perplexity:,.1f}"))
-    if gather(bool(lease and lease.stop_requested))[0]:
-        raise _CutShort("stopped")
     return perplexity
 
 
@@ -130,6 +98,7 @@ def _write_result(
     folder = trials.folder.parent
     base = {"base": preset} if preset else {}
     settings = changes(load_config(base), trials.config) | rate_settings(tuned)
+    settings.pop("checkpoint.mirror", None)
     summary = (
         f"In {len(perplexities)} trials of {trials.steps:,} steps, the best dense rate was "
         f"{best.dense:g} and the best softmax rate {best.softmax:g}. For {trials.run_steps:,} "
@@ -137,6 +106,18 @@ def _write_result(
     )
     comment = textwrap.fill(summary, 100, initial_indent="# ", subsequent_indent="# ")
     content = f"{comment}\n{yaml.safe_dump(base | nested(settings), sort_keys=False)}"
+    path = folder / RESULT_FILE
+    if exists(path):
+        written, _, seal = read_file(path).decode(errors="replace").partition(_SEAL)
+        if written != content and seal.strip() != _seal_of(written):
+            raise BilmError(
+                f"{path} has been edited, so it was not replaced. Move it away, and run the same "
+                f"command. {summary}"
+            )
     replace_file(folder / "trials.png", draw_trials(perplexities, best, trials.steps))
-    replace_file(folder / "tuned.yaml", content.encode())
-    log.info(f"{summary} Wrote {folder / 'tuned.yaml'} and trials.png.")
+    replace_file(path, f"{content}{_SEAL}{_seal_of(content)}\n".encode())
+    log.info(f"{summary} Wrote {path} and trials.png.")
+
+
+def _seal_of(content: str) -> str:
+    return digest(content)[:8]

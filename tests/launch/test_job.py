@@ -12,7 +12,7 @@ FLAGS = {
     "slurm": """nodes gpus-per-node task-per account partition time signal-seconds setup sbatch
         chain""",
     "tpu": """name zone accelerator project runtime spot reserved queued existing service-account
-        network subnetwork internal-ips maintenance-notice env detach""",
+        network subnetwork internal-ips tunnel-through-iap maintenance-notice env detach""",
     "kubernetes": """name image hosts namespace service-account volume queue cpu memory env secret
         gpus-per-host tpu pod-patch""",
 }
@@ -29,7 +29,6 @@ def test_a_scheduler_keeps_its_flags(bilm, capsys, scheduler):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ("local", "required: --processes"),
         ("local --processes 0", "above 0"),
         ("slurm --task-per core", "invalid choice"),
         ("tpu --name n --zone z", "required: --accelerator"),

@@ -173,6 +173,8 @@ def test_gcloud_reports_heartbeats_that_are_overwritten_as_it_looks(tmp_path, pr
         "--spot --maintenance-notice",
         "--queued --spot --maintenance-notice",
         "--existing",
+        "--existing --internal-ips",
+        "--existing --tunnel-through-iap",
     ],
 )
 def test_gcloud_accepts_every_argument(bilm, corpus_in_bucket, tmp_path, options):
@@ -190,7 +192,7 @@ def test_gcloud_accepts_every_argument(bilm, corpus_in_bucket, tmp_path, options
         return subprocess.run(["unshare", "--net", *command], capture_output=True, **options).stderr
 
     tpu_commands = [command for command in commands if "tpus" in command]
-    assert len(tpu_commands) == (2 if options == "--existing" else 3)
+    assert len(tpu_commands) == (2 if "--existing" in options else 3)
     for command in tpu_commands:
         assert "active account" in complaint(command), command
     assert "unrecognized arguments" in complaint([*tpu_commands[0], "--no-such-flag"])

@@ -24,6 +24,7 @@ def test_a_corpus_a_run_and_an_export_on_gcs(bucket, trained, bilm, tmp_path, mo
     monkeypatch.setenv("BILM_CACHE", str(tmp_path / "cache"))
     corpus, export = "gs://bucket/corpus", "gs://bucket/export"
     text = reference.FOLDER / "train.txt", "--heldout", reference.HELDOUT, "--max-vocab", 101
+    text += "--min-count", 1
     assert bilm("prepare", *text, "--out", corpus).code == 0
     assert "Copying gs://" in bilm(*tiny.train_arguments(corpus, RUN, "train.steps=10")).err
     log = bilm(*tiny.train_arguments(corpus, RUN, "train.steps=20", "checkpoint.keep=1")).err

@@ -32,6 +32,7 @@ def mount(request, tmp_path, monkeypatch):
 def test_a_corpus_a_run_and_an_export_need_no_renamed_folder(trained, mount, bilm):
     corpus, run = mount / "corpus", mount / "run"
     text = reference.FOLDER / "train.txt", "--heldout", reference.HELDOUT, "--max-vocab", 101
+    text += "--min-count", 1
     assert bilm("prepare", *text, "--out", corpus).code == 0
     result = bilm(*tiny.train_arguments(corpus, run, "train.steps=15", "checkpoint.keep=1"))
     assert result.code == 0 and 5 not in tiny.steps(run), result.err

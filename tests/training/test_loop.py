@@ -10,10 +10,11 @@ import pytest
 from bilm_jax import load_config
 from bilm_jax.runtime.signals import Signals
 from bilm_jax.training.hooks.interface import Hooks
-from bilm_jax.training.loop import run_loop
+from bilm_jax.training.loop import Loop
 from bilm_jax.training.metrics import Meter, Perplexities, Step
 from bilm_jax.training.policy import Policy
-from bilm_jax.training.position import Position
+from bilm_jax.training.position import Position, Progress
+from bilm_jax.training.requests import Requests
 
 BASE = {"train.steps": 10, "checkpoint.every_steps": 4, "eval.every_steps": 6}
 
@@ -37,13 +38,13 @@ class Recorder:
             has_heldout=True,
             baseline_step=self.baseline,
             recovery_command="branch from {}".format,
-            signals=self.signals,
-            position=Position(self.step),
-            perplexities=dict(perplexities),
             pauses_to_log=bool(hooks),
         )
         meter = Meter(lambda step: 10 * step, 1.0, 1.0)
-        return run_loop(self, policy, meter, Hooks(policy, lambda: self.step, list(hooks)))
+        requests = Requests(config, self.signals)
+        called = Hooks(requests, lambda progress: self.step, list(hooks))
+        progress = Progress(Position(self.step), dict(perplexities), self.step)
+        return Loop(self, policy, requests, meter, called).run(progress)[0]
 
     def agree(self, flags):
         return flags
@@ -214,6 +215,13 @@ def test_patience_ends_a_run_that_no_longer_improves():
     (trainer := Recorder()).perplexity = lambda step: 50 + abs(step - 18)
     result = trainer.run({"train.steps": 99, "train.patience": 2, "checkpoint.keep": 1})
     assert result.step == 30 and "since step 18" in result.message and 18 in trainer.kept
+
+
+def test_a_run_that_ends_far_worse_than_its_best_names_the_best():
+    (trainer := Recorder()).perplexity = lambda step: 50 + abs(step - 18)
+    message = trainer.run({"train.steps": 36}).message
+    assert "Step 18 is better: its held-out perplexity is 50.0, against 68.0" in message
+    assert Recorder().run().message == "Finished at step 10."
 
 
 def test_keep_every_saves_and_keeps_its_steps():

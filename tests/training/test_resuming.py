@@ -169,7 +169,7 @@ def test_a_start_that_failed_leaves_its_folder_free(corpus, bilm, tmp_path):
 
     run, other = tmp_path / "run", tiny.make_corpus(tmp_path, max_size=90)
     with pytest.raises(BilmError, match="no room"):
-        train(tiny.CONFIG, other, run, overrides={"checkpoint.keep": 9}, callbacks=[fail])
+        train(tiny.CONFIG, other, run, overrides={"checkpoint.keep": 9}, hooks=[fail])
     result = bilm(*tiny.train_arguments(corpus, run, "train.steps=2"))
     assert result.code == 0 and "starts anew" in result.err
     assert tiny.stored(run)["config"]["checkpoint"]["keep"] == 3

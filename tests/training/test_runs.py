@@ -175,7 +175,7 @@ def test_wrong_folders_are_refused(corpus, bilm, tmp_path):
     bilm(*tiny.train_arguments(reference.HELDOUT, tmp_path / "run")).refuses(
         "not a prepared corpus"
     )
-    bilm(*tiny.train_arguments(corpus, "s3://bucket/run")).refuses("s3://", "gs://")
+    bilm(*tiny.train_arguments(corpus, "az://bucket/run")).refuses("az://", "gs://")
     (tmp_path / "thesis.txt").write_text("mine")
     bilm(*tiny.train_arguments(corpus, tmp_path)).refuses("is not a run")
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Annotated
 
 from bilm_jax.errors import BilmError, Exit, UnavailableError
-from bilm_jax.io.paths import is_remote, locate
-from bilm_jax.launch.command import parse_environment, render, require_program
+from bilm_jax.io.paths import is_on_s3, is_remote, locate
+from bilm_jax.launch.command import parse_environment, refuse_credentials, render, require_program
 from bilm_jax.launch.job import Flag, Job, Variables
 from bilm_jax.launch.preflight import check_remote_paths, check_run
 from bilm_jax.launch.tpu.bundle import make_bundle
@@ -37,6 +37,7 @@ class TpuJob(Job):
 
     def check(self) -> None:
         self.slice.check()
+        refuse_credentials("--env", self.env, "Copy what the slice reads to gs://.")
         if re.search(r"[][*?#]", self.train.out):
             raise BilmError(f"--out {self.train.out}: gcloud takes * ? [ ] and # for patterns.")
         check_remote_paths(self.train, "on gs://", "the slice")
@@ -120,7 +121,7 @@ def stop(job: TpuRecord) -> int:
 
 
 def _job_of(run: str) -> TpuRecord:
-    if is_remote(run):
+    if is_remote(run) and not is_on_s3(run):
         require_program("gcloud")
         if job := TpuRecord.read(str(locate(run))):
             return job

@@ -30,7 +30,7 @@ _BUSY = ("CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDI
 _SLOW_CALL_S = 3600
 _CREATION_OPTIONS = (
     "runtime", "spot", "reserved", "queued", "service_account", "network", "subnetwork",
-    "internal_ips", "maintenance_notice",
+    "maintenance_notice",
 )  # fmt: skip
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,10 @@ class Slice:
     service_account: Annotated[str | None, Flag("EMAIL")] = None
     network: Annotated[str | None, Flag()] = None
     subnetwork: Annotated[str | None, Flag()] = None
-    internal_ips: Annotated[bool, Flag()] = False
+    internal_ips: Annotated[bool, Flag(help="the slice has no public addresses")] = False
+    tunnel_through_iap: Annotated[
+        bool, Flag(help="reach an --existing slice through IAP (gcloud alpha)")
+    ] = False
     maintenance_notice: Annotated[bool, Flag(help="save before maintenance (gcloud alpha)")] = False
     launch_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """A label on the slice, so that no slice but this launch's own is ever deleted."""
@@ -81,6 +84,8 @@ class Slice:
             raise BilmError(f"--accelerator {self.accelerator}: write it as in v5litepod-64.")
         if self.spot and self.reserved:
             raise BilmError("A slice is either --spot or --reserved. Choose one.")
+        if self.tunnel_through_iap and not self.existing:
+            raise BilmError("--tunnel-through-iap goes with --existing. A new slice needs no ssh.")
         if self.existing:
             if given := [name for name in _CREATION_OPTIONS if getattr(self, name)]:
                 flag = given[0].replace("_", "-")
@@ -130,7 +135,11 @@ class Slice:
     def start_command(self, script: str, script_file: Path) -> list[str]:
         if self.existing:
             remote = f"--command={shlex.join(['bash', '-c', script])}"
-            return self._command("tpu-vm", "ssh", "--worker=all", remote)
+            route = ["--internal-ip"] if self.internal_ips else []
+            if self.tunnel_through_iap:
+                route = ["--tunnel-through-iap"]
+            command = self._command("tpu-vm", "ssh", "--worker=all", remote, *route)
+            return _alpha(command) if self.tunnel_through_iap else command
         runtime = self.runtime or _RUNTIMES[self._generation]
         options = {
             "node-id": self.queued and self.name,
@@ -150,7 +159,7 @@ class Slice:
         }
         flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if v]
         command = self._command(self._group, "create", *flags)
-        return ["gcloud", "alpha", *command[1:]] if self.maintenance_notice else command
+        return _alpha(command) if self.maintenance_notice else command
 
     def describe_command(self, group: str | None = None) -> list[str]:
         return self._command(group or self._group, "describe", "--format=json")
@@ -194,3 +203,7 @@ class Slice:
 
     def _owns(self, node: dict[str, Any]) -> bool:
         return node.get("labels", {}).get(_LABEL) == self.launch_id
+
+
+def _alpha(command: list[str]) -> list[str]:
+    return ["gcloud", "alpha", *command[1:]]

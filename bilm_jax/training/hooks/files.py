@@ -4,6 +4,7 @@ import json
 import math
 import tempfile
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -21,17 +22,17 @@ class MetricsFiles:
     """
 
     def __init__(
-        self, run: Run, step: int, perplexities: dict[int, float], tensorboard: bool
+        self, run: Run, step: int, perplexities: Mapping[int, float], tensorboard: bool
     ) -> None:
-        """The loop adds each evaluation to `perplexities` before it calls this hook."""
         self._run = run
         self._uploaded_at = time.monotonic()
-        self._perplexities = perplexities
+        self._perplexities = dict(perplexities)
         self._records = [record for record in run.read_metrics() if step and record["step"] <= step]
         run.write_metrics(self._records)
-        run.write_perplexities(perplexities)
+        run.write_perplexities(self._perplexities)
         self._scratch = tempfile.TemporaryDirectory() if is_remote(run.path) else None
-        self._open_events, self._events = None, None
+        self._open_events = None
+        self._events = None
         if tensorboard:
             from tensorboardX import SummaryWriter  # it takes seconds where PyTorch is installed
 
@@ -42,6 +43,7 @@ class MetricsFiles:
     def __call__(self, run: LiveRun) -> None:
         record = run.metrics
         if "heldout_perplexity" in record:
+            self._perplexities[run.step] = record["heldout_perplexity"] or math.inf
             self._run.write_perplexities(self._perplexities)
         self._records.append(record)
         if self._open_events:

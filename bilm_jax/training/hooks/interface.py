@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bilm_jax.runs.run import Record
-from bilm_jax.training.policy import Policy
+from bilm_jax.training.position import Progress
+from bilm_jax.training.requests import Requests
 
 if TYPE_CHECKING:
     from bilm_jax.inference.model import Model
@@ -19,15 +21,18 @@ class LiveRun:
     ...         run.stop()
     """
 
-    def __init__(self, policy: Policy, metrics: Record, model: Callable[[], "Model"]) -> None:
-        self._policy = policy
+    def __init__(
+        self, step: int, metrics: Record, model: Callable[[], "Model"], requests: Requests
+    ) -> None:
+        self._step = step
+        self._requests = requests
         self._metrics = dict(metrics)
         self._model = model
 
     @property
     def step(self) -> int:
         """The number of steps that the run has taken."""
-        return self._policy.position.step
+        return self._step
 
     @property
     def metrics(self) -> Record:
@@ -41,12 +46,12 @@ class LiveRun:
 
     def save(self) -> None:
         """Has the run write a checkpoint. One process's call is enough."""
-        self._policy.save_requested = True
+        self._requests.save = True
 
     def stop(self) -> None:
         """Has the run save, and `train` return with the state `stopped`. The same call of `train`
         then resumes. One process's call is enough."""
-        self._policy.stop_requested = True
+        self._requests.stop = True
 
 
 Hook = Callable[[LiveRun], object]
@@ -54,23 +59,23 @@ Hook = Callable[[LiveRun], object]
 
 @dataclass
 class Hooks:
-    policy: Policy
-    model: Callable[[], "Model"]
+    requests: Requests
+    model: Callable[[Progress], "Model"]
     on_log: list[Hook] = field(default_factory=list)
     """These get each logged step and each evaluation. The user's hooks come last."""
     on_step: list[Hook] = field(default_factory=list)
     """These get every step, and once before the first step, with no metrics."""
     on_save: list[Hook] = field(default_factory=list)
 
-    def log(self, metrics: Record) -> None:
-        self._call(self.on_log, metrics)
+    def log(self, progress: Progress, metrics: Record) -> None:
+        self._call(self.on_log, progress, metrics)
 
-    def between_steps(self, metrics: Record) -> None:
-        self._call(self.on_step, metrics)
+    def between_steps(self, progress: Progress, metrics: Record) -> None:
+        self._call(self.on_step, progress, metrics)
 
-    def before_save(self) -> None:
-        self._call(self.on_save, {})
+    def before_save(self, progress: Progress) -> None:
+        self._call(self.on_save, progress, {})
 
-    def _call(self, hooks: Sequence[Hook], metrics: Record) -> None:
+    def _call(self, hooks: Sequence[Hook], progress: Progress, metrics: Record) -> None:
         for hook in hooks:
-            hook(LiveRun(self.policy, metrics, self.model))
+            hook(LiveRun(progress.step, metrics, partial(self.model, progress), self.requests))

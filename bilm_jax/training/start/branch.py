@@ -10,25 +10,27 @@ from bilm_jax.corpus.data_order import Origin
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Ancestor
 from bilm_jax.io.paths import PathLike, absolute
-from bilm_jax.runs.lease import read_status
+from bilm_jax.runs.choosing import choose_checkpoint
+from bilm_jax.runs.reach_folder import run_of_model
 from bilm_jax.runs.record import Parent, RunRecord
 from bilm_jax.runs.run import Run
 from bilm_jax.training.start import corpora, settings
 from bilm_jax.training.start.arguments import Notices, TrainArguments
 from bilm_jax.training.start.edits import read_edits
 
+_NOT_INHERITED: Settings = {"train.data_offset": 0, "checkpoint.mirror": None}
 _SHAPING_THE_STATE = ("model.", "inherit_model", "optimizer.name")
 
 
 def branch_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
-    run = Run(arguments.branch_from or "")
+    run = run_of_model(arguments.branch_from or "")
     if not run.exists():
         raise BilmError(
             f"--branch-from {arguments.branch_from} is not a run. A branch needs a run's whole "
             "state; to start from a model's weights alone, use --init-from."
         )
     parent = run.read()
-    step = _choose_step(run, arguments.step, notices)
+    step = choose_checkpoint(run, arguments.step, notices.warnings.append)
 
     record, edits = read_edits(parent, arguments.config, notices)
     if edits:
@@ -36,7 +38,7 @@ def branch_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
             f"A branch takes its parent's settings, so {record.config_source} does not change "
             f"{', '.join(edits)}. Use --set for that."
         )
-    inherited = override(parent.config, {"train.data_offset": 0}, "the branch")
+    inherited = override(parent.config, _NOT_INHERITED, "the branch")
     config = load_config(inherited, arguments.overrides)
     fixed = [key for key in changes(inherited, config) if key.startswith(_SHAPING_THE_STATE)]
     if fixed:
@@ -53,6 +55,7 @@ def branch_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
         record,
         init_from=None,
         trained_start=True,
+        evaluations_from=0,
         parent=Parent(absolute(run.path), step, _peak_rates(parent.config.optimizer, step)),
         lineage=[*parent.lineage, Ancestor(name=run.path.name, step=step, taken="whole state")],
         origin=_origin(parent, record, step),
@@ -88,22 +91,6 @@ def branch_command(run: Run, data: PathLike, step: int, overrides: list[str], su
     paths = {"data": data, "out": f"{run.path}-{suffix}", "branch-from": run.path, "step": step}
     options = [*paths.items(), *(("set", setting) for setting in overrides)]
     return shlex.join(["bilm", "train", *(f"--{name}={value}" for name, value in options)])
-
-
-def _choose_step(run: Run, wanted: int | str | None, notices: Notices) -> int:
-    status = read_status(run)
-    if wanted is not None or status.get("state") != "diverged":
-        return run.choose_step(wanted)
-    good = status.get("good_step")
-    if good is None:
-        raise BilmError(
-            f"{run.path} diverged, and none of its checkpoints is known to be good. Start a new "
-            "run, or name a checkpoint with --step."
-        )
-    notices.warnings.append(
-        f"{run.path} diverged, so the branch starts from its last good checkpoint, step {good}."
-    )
-    return run.choose_step(good)
 
 
 def _cut(record: RunRecord) -> object:

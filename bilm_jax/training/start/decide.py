@@ -13,10 +13,11 @@ from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.data_order import Origin
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Ancestor
+from bilm_jax.runs.mirror.ownership import where_it_stands
 from bilm_jax.runs.opening import ModelSummary, describe_model
 from bilm_jax.runs.record import RunRecord
 from bilm_jax.runs.run import Run
-from bilm_jax.training.start import branch, corpora, resume, settings
+from bilm_jax.training.start import branch, corpora, mirroring, resume, settings
 from bilm_jax.training.start.arguments import Notices, TrainArguments
 
 
@@ -36,6 +37,18 @@ class Start:
         if self.record.parent:
             return self.record.parent.step
         return 0 if self.model and self.model.has_softmax else None
+
+
+def expected_start(arguments: TrainArguments) -> Start:
+    """The start that the job will decide on, once it has restored the run from its mirror."""
+    mirror = mirroring.named_mirror(arguments)
+    mirroring.check_places(arguments.out, mirror)
+    Run(arguments.out).refuse_other_content()
+    standing = where_it_stands(arguments.out, mirror)
+    with mirroring.blaming_mirror(arguments.out, standing):
+        start = decide_start(replace(arguments, out=standing))
+    mirroring.check_places(arguments.out, start.record.config.checkpoint.mirror)
+    return start
 
 
 def decide_start(arguments: TrainArguments) -> Start:
@@ -74,7 +87,8 @@ def _as_stored(run: Run, arguments: TrainArguments, notices: Notices) -> Start:
     if record.parent:
         return Start("branched", record, notices)
     if record.init_from:
-        return Start("from weights", record, notices, describe_model(record.init_from))
+        model = describe_model(record.init_from, notices.warnings.append)
+        return Start("from weights", record, notices, model)
     return Start("fresh", record, notices)
 
 
@@ -93,7 +107,7 @@ def _from_weights(arguments: TrainArguments, notices: Notices) -> Start:
     """A corpus that the model has read is read on from where the model ended."""
     name = os.fspath(arguments.init_from or "")
     record = _new_record(arguments, notices)
-    model = describe_model(name)
+    model = describe_model(name, notices.warnings.append)
     corpora.check_model(name, model, arguments.data)
     config = settings.resolve(record.config, record.total_steps, model)
     differences = frozen_differences(
@@ -129,6 +143,9 @@ def _from_weights(arguments: TrainArguments, notices: Notices) -> Start:
 def _new_record(arguments: TrainArguments, notices: Notices) -> RunRecord:
     assert arguments.config is not None
     config = load_config(arguments.config, arguments.overrides)
-    record = RunRecord(config, "", corpora.corpus_record(arguments.data))
-    record = settings.with_source(record, arguments.config)
+    corpus = corpora.corpus_record(arguments.data)
+    fitted = settings.fit_negatives(config, corpus["report"]["vocabulary"])
+    if fitted != config:
+        notices.changes.append("The vocabulary is so small that the run uses the full softmax.")
+    record = settings.with_source(RunRecord(fitted, "", corpus), arguments.config)
     return corpora.with_mixture(record, None, arguments, notices)

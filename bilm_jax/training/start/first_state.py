@@ -31,6 +31,7 @@ def first_state(
     config = start.record.config
     parent = start.record.parent
     saver.clear_unfinished()
+    saver.require_room(start.record)
 
     if start.kind == "resumed":
         state, metadata = saver.restore()

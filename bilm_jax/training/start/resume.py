@@ -41,6 +41,12 @@ def resumed_record(run: Run, arguments: TrainArguments, notices: Notices) -> Run
         arguments.data, run.path, Tokenizer(**run.tokenizer_entry(), pieces=pieces)
     )
 
+    if config.eval.max_targets != stored.config.eval.max_targets and run.perplexities():
+        record = replace(record, evaluations_from=max(run.steps(), default=-1) + 1)
+        notices.warnings.append(
+            "The run now evaluates on other text, so `best` and train.patience leave out its "
+            "earlier evaluations."
+        )
     notices.changes += settings.describe_changes(stored.config, config)
     _advise_on_extending(run, record, arguments.data, notices)
     return record
@@ -81,7 +87,9 @@ def _other_start(stored: RunRecord, arguments: TrainArguments, notices: Notices)
     parent = stored.parent
     if not parent:
         return ["--branch-from names another start than the run's, which is no other run"]
-    is_same_run = _location(arguments.branch_from) == _location(parent.run)
+    named = _location(arguments.branch_from)
+    # The folder of `reach` stands for one of its cool-downs.
+    is_same_run = _location(parent.run) in (named, f"{named}/cooled/{locate(parent.run).name}")
     has_moved = (
         not is_same_run
         and not exists(locate(parent.run))

@@ -3,7 +3,13 @@
 from dataclasses import replace
 
 from bilm_jax.config.keys import Settings, changes, override, settings_of
-from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_keys
+from bilm_jax.config.loading import (
+    ConfigSource,
+    load_config,
+    preset_names,
+    source_name,
+    stated_keys,
+)
 from bilm_jax.config.schema import Config, OptimizerConfig
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import dense_shapes
@@ -99,8 +105,10 @@ def check(record: RunRecord, notices: Notices) -> None:
         owner = "your own optimiser"
         if optimizer.table_learning_rate:
             ignored |= {"learning_rate"}
+    unedited = load_config(record.preset) if record.preset in preset_names() else Config()
     for name in sorted(ignored):
-        if getattr(optimizer, name) != getattr(OptimizerConfig(), name):
+        untouched = getattr(unedited.optimizer, name), getattr(OptimizerConfig(), name)
+        if getattr(optimizer, name) not in untouched:
             notices.warnings.append(f"optimizer.{name} has no effect with {owner}.")
     if optimizer.decay_to < 1 and optimizer.decay_end > record.total_steps:
         notices.warnings.append(
@@ -115,6 +123,14 @@ def check(record: RunRecord, notices: Notices) -> None:
     if record.mix:
         weights = (f"{x.name} {x.weight:g}" for x in record.data_order.components)
         notices.changes.append(f"Mixture: {', '.join(weights)}")
+
+
+def fit_negatives(config: Config, words: int) -> Config:
+    """A vocabulary with fewer words than the preset has negatives gets the full softmax."""
+    _, stated = stated_keys(config)
+    if (config.softmax.negatives or 0) <= words or "softmax.negatives" in stated:
+        return config
+    return override(config, {"softmax.negatives": None}, "the run")
 
 
 def check_negatives(config: Config, words: int) -> None:

@@ -1,0 +1,50 @@
+"""Refusing a run whose checkpoints cannot fit, before it takes a step."""
+
+import shutil
+
+from bilm_jax.errors import BilmError
+from bilm_jax.io.paths import file_sizes, is_remote
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
+
+_ORBAX_BYTES = 64 << 10  # its own small files, each of which takes a block
+
+
+def require_room(run: Run, record: RunRecord, array_bytes: int) -> None:
+    steps = run.steps()
+    first_step = record.parent.step if record.parent else 0
+    if is_remote(run.path) or max(steps, default=-1) >= record.total_steps:
+        return
+    count = most_checkpoints(record, max(steps, default=first_step), len(steps))
+    each = array_bytes + _ORBAX_BYTES
+    held = sum(sum(file_sizes(run.checkpoints / str(step)).values()) for step in steps)
+    needed = count * each - held
+    usage = shutil.disk_usage(run.path)
+    if usage.total and usage.free < needed:  # some mounts of buckets report no size at all
+        raise BilmError(
+            f"The disk is too small. {run.path} will hold {count} checkpoints of {_size(each)} at "
+            f"once, for which it needs {_size(needed)} more and has {_size(usage.free)}. Free some "
+            "space, choose another --out, or keep fewer with checkpoint.keep and keep_every."
+        )
+
+
+def most_checkpoints(record: RunRecord, step: int, present: int) -> int:
+    """How many checkpoints the run will hold at once, if it goes on from `step` to its end."""
+    config = record.config
+
+    def multiples(interval: int | None, after: int) -> int:
+        return (record.total_steps - 1) // interval - after // interval if interval else 0
+
+    intervals = config.checkpoint.every_steps, config.checkpoint.keep_every, config.eval.every_steps
+    saves = 1 + max(multiples(interval, step) for interval in intervals)
+    if record.parent and not present:  # a branch saves the state that it takes over
+        saves += 1
+    # The last good checkpoint stays beside a lone latest one, and none goes until the next is whole.
+    rolling = max(config.checkpoint.keep, 2) + 1
+    first_step = record.parent.step if record.parent else 0
+    return min(present + saves, rolling + multiples(config.checkpoint.keep_every, first_step))
+
+
+def _size(count: int) -> str:
+    unit, name = next((x for x in ((1e9, "GB"), (1e6, "MB")) if count >= x[0]), (1e3, "kB"))
+    return f"{count / unit:,.1f} {name}"

@@ -1,0 +1,104 @@
+"""How far `reach` trains at the peak rate, and where it cools down. This is arithmetic alone.
+
+Held-out perplexity falls about as a power of the steps, and a cool-down takes off a factor that
+changes slowly. So the stable run's curve and the latest cool-down together tell where to cool next.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+COOLING = 1 / 3
+"""The length of a cool-down, as a fraction of the stable steps before it."""
+
+_FIRST_LEG = 1 / 8  # of the guess, so that a guess that is far too long costs little
+_LONGEST_LEG = 2.0  # times the steps so far
+_SHORTEST_LEG = 1.04
+_AFTER_A_MISS = 1.15
+_MARGIN = 1.03  # a few steps too many cost less than a second cool-down
+_REMEASURE = 3.5  # a cool-down's gain is measured again once the run is this many times as long
+_NEAR = 1.5  # but not when the target is within this many times the steps
+_LEAST_GAIN = 0.01  # below this gain from twice the steps, more training no longer helps
+
+
+class Move(NamedTuple):
+    action: Literal["train", "cool", "end"]
+    step: int
+    """The step to which the stable run trains, or from which it is cooled down."""
+    reason: str
+
+
+class Known(NamedTuple):
+    stable: Mapping[int, float]
+    """The stable run's perplexity, by step."""
+    cooled: Mapping[int, float]
+    """The perplexity after each cool-down, by the step at which it began."""
+    saved: Sequence[int]
+    """The stable run's checkpoints."""
+
+
+def cooled_length(step: int) -> int:
+    return step + math.ceil(COOLING * step)
+
+
+def next_move(known: Known, target: float, guess: int, warmup_steps: int) -> Move:
+    """No cool-down has met `target` yet. `guess` is the length that was thought to be enough."""
+    if not known.stable:
+        first = max(_FIRST_LEG * guess, min(2 * warmup_steps, guess / (1 + COOLING)))
+        return _train(known, first)
+    step = max(known.stable)
+    if step not in known.saved:  # an earlier job, with another target, went on from there
+        return _train(known, step + 1)
+    if not known.cooled:
+        return _cool(step, "to measure what a cool-down gains")
+
+    last_cooled = max(known.cooled)
+    # Early on, a run may idle on a plateau that it later leaves.
+    may_give_up = 2 * cooled_length(step) >= guess and step >= 4 * warmup_steps
+    if step == last_cooled and may_give_up and _has_stalled(known.cooled):
+        best = min(known.stable.keys() & known.saved, key=known.stable.__getitem__)
+        if best not in known.cooled:
+            return _cool(best, "where the stable run was best")
+        return Move(
+            "end",
+            0,
+            f"More training no longer helps: twice the steps gained under {_LEAST_GAIN:.0%}.",
+        )
+
+    expected = known.stable[step] * known.cooled[last_cooled] / known.stable[last_cooled]
+    growth = _growth(known.stable, expected / target)
+    if step == last_cooled:
+        return _train(known, step * min(_LONGEST_LEG, max(_AFTER_A_MISS, growth * _MARGIN)))
+    if growth * _MARGIN <= 1.01:
+        return _cool(step, f"which should give a perplexity of about {expected:,.1f}")
+    if step >= _REMEASURE * last_cooled and growth > _NEAR:
+        return _cool(step, "to measure what a cool-down gains by now")
+    if step >= 2 * last_cooled and may_give_up and _has_stalled(known.stable):
+        return _cool(step, "to see whether more training still helps")
+    return _train(known, step * min(_LONGEST_LEG, max(_SHORTEST_LEG, growth * _MARGIN)))
+
+
+def _growth(stable: Mapping[int, float], excess: float) -> float:
+    """How many times its steps the stable run needs, to divide its perplexity by `excess`."""
+    step = max(stable)
+    # Neighbouring evaluations differ mostly by noise.
+    earlier = max((x for x in stable if 1.5 * x <= step), default=None)
+    if earlier is None or not stable[step] < stable[earlier] < math.inf:
+        return math.inf if not excess <= 1 else 0.0
+    slope = math.log(stable[earlier] / stable[step]) / math.log(step / earlier)
+    return math.exp(min(math.log(excess) / slope, 10)) if excess > 0 else math.inf
+
+
+def _has_stalled(perplexities: Mapping[int, float]) -> bool:
+    half = max(perplexities) / 2
+    earlier = [perplexity for step, perplexity in perplexities.items() if step <= half]
+    return bool(earlier) and not min(perplexities.values()) < (1 - _LEAST_GAIN) * min(earlier)
+
+
+def _train(known: Known, step: float) -> Move:
+    last = max(math.ceil(step), *known.saved, 1)
+    return Move("train", last, f"Training at the peak rate to step {last:,}.")
+
+
+def _cool(step: int, why: str) -> Move:
+    return Move("cool", step, f"Cooling down from step {step:,}, {why}.")

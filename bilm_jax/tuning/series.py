@@ -1,0 +1,117 @@
+"""A folder of runs that one job trains in turn. It resumes, stops and is mirrored as a run is.
+
+`tune` and `reach` keep no state but their runs, from which they work out what to train next.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from bilm_jax.config.schema import Config
+from bilm_jax.corpus.store import read_corpus_manifest
+from bilm_jax.errors import BilmError
+from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.runs.mirror.ownership import where_it_stands
+from bilm_jax.runs.run import Run
+from bilm_jax.runtime.signals import catch_signals
+from bilm_jax.training.hooks.interface import LiveRun
+from bilm_jax.training.policy import RunState, TrainResult
+from bilm_jax.training.start.arguments import TrainArguments
+from bilm_jax.training.start.decide import decide_start
+from bilm_jax.training.start.mirroring import blaming_mirror, check_places
+from bilm_jax.training.train import set_process_up, train
+
+if TYPE_CHECKING:
+    from bilm_jax.training.holding import Hold
+
+T = TypeVar("T")
+
+
+class CutShort(Exception):
+    """The job was asked to stop. The same command goes on."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+
+
+@dataclass(frozen=True)
+class Series:
+    """All processes call its methods together."""
+
+    folder: Run
+    held: "Hold | None"
+    take_over_process: bool
+
+    def by_leader(self, action: Callable[[], T]) -> T:
+        """Process 0 alone reads or writes the folder. All get its result, as JSON carries it."""
+        from bilm_jax.runtime.processes import gather, together
+
+        return gather(together(lambda: action() if self.held else None))[0]  # type: ignore[return-value]
+
+    def train(self, arguments: TrainArguments) -> TrainResult:
+        """Trains a run until it has finished or diverged."""
+        if self.by_leader(lambda: bool(self.held and self.held.stop_requested)):
+            raise CutShort("stopped")
+        if self.held:
+            name = str(locate(arguments.out)).removeprefix(f"{self.folder.path}/")
+            self.held.lease.update(current=name)
+        result = train(
+            arguments.config,
+            arguments.data,
+            arguments.out,
+            overrides=arguments.overrides,
+            branch_from=arguments.branch_from,
+            step=arguments.step,
+            hooks=[self._stop_if_asked],
+            take_over_process=self.take_over_process,
+        )
+        if result.state not in ("finished", "diverged"):
+            raise CutShort(result.state)
+        return result
+
+    def end(self, state: RunState) -> None:
+        if self.held:
+            self.held.end(state)
+
+    def _stop_if_asked(self, live: LiveRun) -> None:
+        if self.held and self.held.stop_requested:
+            live.stop()
+
+
+def checked_first_run(
+    config: Config, data: PathLike, out: PathLike, first_run: Callable[[PathLike], TrainArguments]
+) -> TrainArguments:
+    """Makes the checks that every series needs, and those of `first_run`, which takes the folder.
+
+    On a bare machine that folder is the mirror, so another series there is refused unread.
+    """
+    if config.inherit_model:
+        raise BilmError("These runs train from scratch, so the config needs a model of its own.")
+    if not read_corpus_manifest(data)["report"].heldout_sentences:
+        raise BilmError(f"{data} has no held-out text, by which the runs are compared.")
+    check_places(out, config.checkpoint.mirror)
+    arguments = first_run(out)
+    standing = where_it_stands(out, config.checkpoint.mirror)
+    with blaming_mirror(out, standing):
+        if standing != out:
+            arguments = first_run(standing)
+        decide_start(arguments)
+    return arguments
+
+
+@contextlib.contextmanager
+def open_series(
+    out: PathLike, first: TrainArguments, mirror: str | None, take_over_process: bool
+) -> Iterator[Series]:
+    start = decide_start(first)
+    catching = catch_signals() if take_over_process else contextlib.nullcontext()
+    with catching, set_process_up(start.record.config, take_over_process):
+        from bilm_jax.training.holding import hold
+        from bilm_jax.training.job import join_job
+
+        with (
+            join_job(start, may_exit=False) as watchdog,
+            hold(Run(out), watchdog.timeout_s, mirror) as held,
+        ):
+            yield Series(Run(out), held, take_over_process)
