@@ -32,7 +32,7 @@ lint: .venv/dev.done
 drills: .venv/dev.done
 	$(BIN)/pytest -m drill -rs $(ARGS)
 
-# The benchmark's run in small, from a wheel, in the arithmetic of EMULATE (gpu or tpu).
+# launch/node.sh in small, with a kill and a lost disk, in the arithmetic of EMULATE (gpu or tpu).
 rehearsal: .venv/dev.done
 	$(BIN)/python -m benchmarks.rehearsal --emulate $(EMULATE) --seed $(SEED) $(ARGS)
 

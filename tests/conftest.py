@@ -22,6 +22,8 @@ from tests.hub import Hub
 os.environ.update(
     JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true"
 )
+# Without a config file, an installed Slurm client would ask DNS for a cluster.
+os.environ["SLURM_CONF"] = os.devnull
 # The trackers must not call home.
 os.environ.update(
     WANDB_MODE="offline",

@@ -9,14 +9,18 @@ TOP = Path(__file__).parents[1]
 PINNED = "--constraint", TOP / "requirements.txt"
 
 
+def outside_the_checkout():
+    """The checkout must not be importable, and the tests' XLA flags may not suit another JAX."""
+    ours = "PYTHONPATH", "XLA_FLAGS", "JAX_NUM_CPU_DEVICES", "JAX_COMPILATION_CACHE_DIR"
+    unwanted = *ours, "PYTHONDONTWRITEBYTECODE"
+    return {name: x for name, x in os.environ.items() if name not in unwanted}
+
+
 class Installation:
     def __init__(self, python, folder):
         self.programs = folder / "bin"
-        # The checkout must not be importable, and the tests' XLA flags may not suit another JAX.
-        ours = "PYTHONPATH", "XLA_FLAGS", "JAX_NUM_CPU_DEVICES", "JAX_COMPILATION_CACHE_DIR"
-        self.environment = {name: x for name, x in os.environ.items() if name not in ours}
+        self.environment = outside_the_checkout()
         self.environment["PATH"] = f"{self.programs}{os.pathsep}{os.environ['PATH']}"
-        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
         folder.parent.mkdir(parents=True, exist_ok=True)
         self._outside = folder.parent
         self.run(python, "-m", "venv", folder)

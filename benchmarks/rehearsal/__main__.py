@@ -1,20 +1,21 @@
 """The benchmark's run in small, in an accelerator's arithmetic, on CPUs: make rehearsal
 
-It installs a wheel, and takes the commands of docs/benchmark.md through a small archive of real
-text, on 2 processes of 4 devices. It kills the job once. It fails unless the test perplexity is
-within 2% of the same run's in float32 on one device.
+It runs `launch/node.sh` from a copy of the checkout, on a small archive of real text, with 2
+processes of 4 devices and a MinIO server. It kills one process, and later the whole node, whose
+disk it deletes. It fails unless the test perplexity is within 2% of the same recipe's in float32 on
+one device.
 """
 
 import argparse
 import contextlib
 import json
-import re
+import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,60 +24,49 @@ import yaml
 
 from benchmarks.rehearsal.archive import read_sentences, write_benchmark
 from bilm_jax.corpus.store import open_corpus
-from bilm_jax.runs.run import Run
-from tests import quick_compiles
+from bilm_jax.io.paths import read_file
+from bilm_jax.runs.reach_folder import ReachFolder
+from tests import quick_compiles, s3
 from tests.file_server import FileServer
-from tests.installation import PINNED, TOP, Installation
+from tests.installation import TOP, outside_the_checkout
 
 TOLERANCE = 0.02
 MOST_OF_UNIGRAM = 0.6  # a model that has learned less would agree in any arithmetic
-STEPS = 240
-# The rates are near those of docs/recipes.md's rule, for this width and batch. The window is short
+OUT = "s3://bucket/elmo"
+# The rates are near those of the presets' rule, for this width and batch. The window is short
 # because a CPU takes minutes to compile the LSTM unrolled over 20 positions.
 SMALL = (
     "model.encoder={max_characters: 16, filters: [[1, 8], [2, 16], [3, 16], [4, 24]]}",
     "model.lstm={cells: 96, dim: 32}",
     "softmax={negatives: 128, block_rows: 24}",
     "optimizer={learning_rate: 0.025, table_learning_rate: 0.066, warmup_steps: 10}",
-    f"train={{steps: {STEPS}, global_batch: 192, unroll: 6}}",
+    "train={steps: 480, global_batch: 192, unroll: 6}",
     "log.every_steps=10",
-    f"eval.every_steps={STEPS}",
-    f"checkpoint.every_steps={STEPS // 3}",
+    "checkpoint.every_steps=20",
 )
-LAUNCH = "launch", "local", "--processes=2", "--devices-per-process=4", "--max-restarts=0", "--"
-
-
-def documented_commands() -> dict[str, list[str]]:
-    """The arguments of each `bilm` command in the page's first block, by the command's name."""
-    block = re.findall(r"^```sh\n(.*?)^```", (TOP / "docs/benchmark.md").read_text(), re.M | re.S)
-    commands = [shlex.split(x, comments=True) for x in re.findall(r"^bilm (.*)", block[0], re.M)]
-    return {arguments[0]: arguments for arguments in commands}
 
 
 @dataclass(frozen=True)
-class Shell:
-    """Runs the installed `bilm` in a folder."""
+class Node:
+    """A machine whose disk is the folder `work`."""
 
-    folder: Path
+    checkout: Path
+    work: Path
     environment: dict[str, str]
 
-    def start(self, *arguments: str, devices: int = 1) -> subprocess.Popen[str]:
-        print(f"\n$ bilm {shlex.join(arguments)}", flush=True)
-        environment = self.environment | {"JAX_NUM_CPU_DEVICES": str(devices)}
-        return subprocess.Popen(
-            ["bilm", *arguments],
-            cwd=self.folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+    def start(self, *options: str) -> subprocess.Popen[bytes]:
+        command = [str(self.checkout / "launch/node.sh"), OUT, f"--work={self.work}", *options]
+        print(f"\n$ {shlex.join(command)}", flush=True)
+        return subprocess.Popen(command, env=self.environment)
 
-    def run(self, *arguments: str, devices: int = 1) -> str:
-        with self.start(*arguments, devices=devices) as process:
-            printed, _ = process.communicate()
-        print(printed, end="", flush=True)
-        require(process.returncode == 0, f"The command ended with code {process.returncode}.")
-        return printed
+    def bilm(self, *arguments: object) -> str:
+        command = [str(self.work / "venv/bin/bilm"), *map(str, arguments)]
+        print(f"\n$ {shlex.join(command)}", flush=True)
+        environment = self.environment | {"BILM_CACHE": str(self.work / "cache")}
+        return subprocess.check_output(command, env=environment, text=True)
+
+    def test_perplexity(self, model: object) -> float:
+        return float(json.loads(self.bilm("eval", model, "benchmark:lm1b", "--json"))["perplexity"])
 
 
 def require(condition: object, problem: str) -> None:
@@ -84,82 +74,100 @@ def require(condition: object, problem: str) -> None:
         raise SystemExit(f"The rehearsal failed. {problem}")
 
 
-def option(arguments: list[str], name: str) -> str:
-    return arguments[arguments.index(name) + 1]
-
-
-def kill_after_a_save(launcher: subprocess.Popen[str], run: Run) -> int:
-    """Kills the whole job some steps past a checkpoint, as a lost node would. Returns that step."""
-
-    def is_past_a_save() -> bool:
-        saved = run.steps()
-        return bool(saved) and run.read_metrics()[-1]["step"] > saved[-1]
-
-    while not is_past_a_save():
-        require(launcher.poll() is None, "The job ended before it could be killed.")
+def wait_until(script: subprocess.Popen[bytes], condition: Callable[[], object]) -> None:
+    while not condition():
+        require(script.poll() is None, "The script ended before it could be killed.")
         time.sleep(0.2)
-    processes = psutil.Process(launcher.pid).children(recursive=True)
-    launcher.kill()
+
+
+def kill_a_process(script: subprocess.Popen[bytes], folder: ReachFolder) -> None:
+    wait_until(script, folder.stable.steps)
+    children = psutil.Process(script.pid).children(recursive=True)
+    next(x for x in children if x.environ().get("BILM_PROCESS") == "1").kill()
+    print("\nKilled process 1.", flush=True)
+
+
+def lose_the_node(script: subprocess.Popen[bytes], node: Node) -> int:
+    """Waits until the stable run has gone on after a cool-down. Returns its last mirrored step."""
+    mirror = ReachFolder(f"{OUT}/run")
+
+    def has_gone_on() -> bool:
+        best = mirror.best()
+        return best is not None and max(mirror.stable.steps(), default=0) > best.first_step
+
+    wait_until(script, has_gone_on)
+    processes = psutil.Process(script.pid).children(recursive=True)
+    script.kill()
     for process in processes:
-        process.kill()
-    launcher.communicate()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    script.wait()
     psutil.wait_procs(processes, timeout=10)
-    return run.steps()[-1]
+    shutil.rmtree(node.work)
+    print("\nKilled the node, and deleted its disk.", flush=True)
+    return mirror.stable.steps()[-1]
 
 
-def rehearse(shell: Shell, emulate: str, seed: int) -> dict[str, float]:
+def rehearse(node: Node, emulate: str, seed: int, target: float) -> dict[str, float]:
     """Returns the perplexities."""
-    commands = documented_commands()
-    require(list(commands) == ["prepare", "plan", "train", "eval", "export"], "The page changed.")
-    small = [f"--set={setting}" for setting in (*SMALL, f"seed={seed}")]
-    emulated = [*small, f"--set=cluster.emulate={emulate}"]
-    out = option(commands["train"], "--out")
-    run = Run(shell.folder / out)
+    kernel = "unrolled" if emulate == "gpu" else "scan"  # on a CPU, `doctor` would choose another
+    settings = *SMALL, f"seed={seed}", f"cluster={{emulate: {emulate}, lstm: {kernel}}}"
+    options = [
+        *("--gpus=0", "--disk-gb=4", f"--perplexity={target}"),
+        *("--launch=--processes=2", "--launch=--devices-per-process=4"),
+        *(f"--set={setting}" for setting in settings),
+    ]
+    folder = ReachFolder(node.work / "run")
+    script = node.start(*options)
+    kill_a_process(script, folder)
+    saved = lose_the_node(script, node)
+    before = [x for x in ReachFolder(f"{OUT}/run").stable.read_metrics() if x["step"] <= saved]
 
-    def test_perplexity(model: str) -> float:
-        arguments = [model if word == out else word for word in commands["eval"]]
-        return float(json.loads(shell.run(*arguments, "--json"))["perplexity"])
+    require(node.start(*options).wait() == 0, "The script did not reach its target.")
+    log = (folder.path / "launch/local.log").read_text()
+    require("Restored " in log, "The new node did not restore the run from its mirror.")
+    # The lines hold the times of their steps, which a second training would not repeat.
+    steps = [x for x in before if "loss" in x]
+    kept = [x for x in folder.stable.read_metrics() if "loss" in x]
+    require(kept[: len(steps)] == steps, "The job started again from nothing.")
+    best = folder.best()
+    assert best and best.perplexity
 
-    shell.run(*commands["prepare"])
-    shell.run(*commands["plan"], *small, devices=8)
-    job = [*LAUNCH, *commands["train"], *emulated]
-    saved = kill_after_a_save(shell.start(*job), run)
-    before = [record for record in run.read_metrics() if record["step"] <= saved]
-    shell.run(*job)
-    require(run.read_metrics()[: len(before)] == before, "The job started again from nothing.")
-    require(saved < run.steps()[-1] == STEPS, "The job did not reach its last step.")
-    perplexity = test_perplexity(out)
-    shell.run(*commands["export"])
-    exported = test_perplexity(option(commands["export"], "--out"))
-    require(exported == perplexity, "The export does not score as the run does.")
+    evaluation = json.loads((node.work / f"evaluation-{best.last_step}.json").read_text())
+    exported = node.test_perplexity(f"{OUT}/export-{best.last_step}")
+    require(exported == evaluation["perplexity"], "The export does not score as the run does.")
+    page = read_file(f"{OUT}/report.html").decode()
+    require(f"{evaluation['forward_perplexity']:.2f}" in page, "The page lacks the perplexity.")
+    (node.work / "report.html").write_text(page)
 
-    shell.run(*commands["train"], *small, "--set=train.precision=float32", f"--out={out}-float32")
-    corpus = open_corpus(shell.folder / option(commands["prepare"], "--out"))
+    plain = "cluster={emulate: null, lstm: auto}", "train.precision=float32"
+    control = node.work / "float32"
+    sets = [f"--set={setting}" for setting in plain]
+    node.bilm("train", best.run.path, "--data", node.work / "corpus", "--out", control, *sets)
     return {
-        "emulated": perplexity,
-        "float32": test_perplexity(f"{out}-float32"),
-        "unigram": corpus.unigram_perplexity(),
-        "validation": run.read_metrics()[-1]["heldout_perplexity"],
+        "emulated": evaluation["perplexity"],
+        "float32": node.test_perplexity(control),
+        "unigram": open_corpus(node.work / "corpus").unigram_perplexity(),
+        "validation": best.perplexity,
     }
 
 
-def set_up(work: Path, text: str | None, stack: contextlib.ExitStack) -> Shell:
-    """Installs the wheel, and points its `benchmark:lm1b` to a server on loopback."""
-    installed = Installation(sys.executable, work / "venv")
-    installed.install_wheel(*PINNED)
-    folder = work / "node"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    server = stack.enter_context(FileServer(folder / "served"))
-    (recipe,) = (work / "venv").glob("lib/*/site-packages/bilm_jax/_bundled/data/lm1b.yaml")
-    recipe.write_text(yaml.dump(write_benchmark(read_sentences(text), server.folder, server.url)))
-    variables = {
-        "JAX_PLATFORMS": "cpu",
-        "XLA_FLAGS": quick_compiles.XLA_FLAGS,
-        "BILM_CACHE": str(folder / "cache"),
-        "no_proxy": "127.0.0.1",
-    }
-    return Shell(folder, installed.environment | variables)
+def set_up(work: Path, text: str | None, stack: contextlib.ExitStack) -> Node:
+    """Copies the checkout, and points its `benchmark:lm1b` to a server on loopback."""
+    checkout = work / "checkout"
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "tests")
+    for name in ("bilm_jax", "configs", "data", "launch"):
+        shutil.copytree(TOP / name, checkout / name, ignore=unwanted)
+    for name in ("pyproject.toml", "requirements.txt", "README.md"):
+        shutil.copy(TOP / name, checkout)
+    server = stack.enter_context(FileServer(work / "served"))
+    recipe = write_benchmark(read_sentences(text), server.folder, server.url)
+    (checkout / "data/lm1b.yaml").write_text(yaml.dump(recipe))
+
+    os.environ.update(s3.environment(), no_proxy="127.0.0.1")
+    stack.callback(s3.MinIO(work / "minio", os.environ["AWS_ENDPOINT_URL"]).start().stop)
+    variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": quick_compiles.XLA_FLAGS}
+    return Node(checkout, work / "disk", outside_the_checkout() | variables)
 
 
 def main() -> None:
@@ -167,11 +175,14 @@ def main() -> None:
     parser.add_argument("--emulate", choices=["gpu", "tpu"], default="gpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--text", help="tokenized, a sentence a line (default: the demo's text)")
-    parser.add_argument("--work", type=Path, help="keeps the runs, and the environment for reuse")
+    parser.add_argument("--perplexity", type=float, default=100, help="the target (default: 100)")
+    parser.add_argument("--work", type=Path, help="a new folder, which keeps the runs and the page")
     given = parser.parse_args()
+    require(s3.program(), "It needs a MinIO server: put `minio` on PATH, or `make .venv-minio`.")
     with contextlib.ExitStack() as stack:
         work = given.work or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        found = rehearse(set_up(work.resolve(), given.text, stack), given.emulate, given.seed)
+        node = set_up(work.resolve(), given.text, stack)
+        found = rehearse(node, given.emulate, given.seed, given.perplexity)
     difference = found["emulated"] / found["float32"] - 1
     print(
         f"\nTest perplexity, seed {given.seed}: {found['emulated']:.2f} in a "

@@ -30,8 +30,9 @@ def _installed_gpus() -> int:
         return device_files
     listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
     if listing.returncode and device_files:
+        complaint = (listing.stdout + listing.stderr).strip()
         raise BilmError(
-            f"This host has GPUs, but their driver does not work: "
-            f"{(listing.stdout + listing.stderr).strip()} To train on the CPU, set JAX_PLATFORMS=cpu."
+            f"This host has GPUs, but their driver does not work: {complaint} To train on the CPU, "
+            "set JAX_PLATFORMS=cpu."
         )
     return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())

@@ -28,7 +28,7 @@ _TOPOLOGY_AXES = {
 
 
 class _QuotingDumper(yaml.SafeDumper):
-    """PyYAML leaves strings such as 1e-3, 08 and y bare, and kubectl reads a number or a Boolean."""
+    """PyYAML leaves strings such as 1e-3, 08 and y bare, which kubectl reads as other types."""
 
 
 _QuotingDumper.add_representer(

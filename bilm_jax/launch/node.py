@@ -1,4 +1,4 @@
-"""What `launch/node.sh` needs beside the other commands: its checks, and the minutes of its stages."""
+"""The checks of `launch/node.sh`, and the minutes of its stages."""
 
 import contextlib
 import logging

@@ -129,8 +129,8 @@ class SlurmJob(Job):
             nodes = [node for node in gpu_nodes(self._partition) if node.gpus >= (gpus or 1)]
             if not nodes:
                 log.warning(
-                    "sinfo shows no node with these GPUs, so the job gets Slurm's default cores and "
-                    "memory. `--sbatch cpus-per-gpu=N` and `--sbatch mem-per-gpu=SIZE` ask for more."
+                    "sinfo shows no node with these GPUs, so the job gets Slurm's default cores "
+                    "and memory. Ask for more with `--sbatch cpus-per-gpu=N` and `mem-per-gpu`."
                 )
                 return []
             if any(node.gpus != gpus for node in nodes):

@@ -1,9 +1,9 @@
 """What the GPU nodes of a Slurm partition have, so that a job asks for its GPUs' share of one."""
 
 import re
-import shutil
 from typing import NamedTuple
 
+from bilm_jax.errors import BilmError
 from bilm_jax.launch.command import call
 
 
@@ -15,10 +15,11 @@ class Node(NamedTuple):
 
 def gpu_nodes(partitions: str | None) -> list[Node]:
     """The kinds of node in the named partitions, or in the default one. Off a cluster, none."""
-    if shutil.which("sinfo") is None:
-        return []
     chosen = [f"--partition={partitions}"] if partitions else []
-    listing = call(["sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G", *chosen])
+    try:
+        listing = call(["sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G", *chosen])
+    except BilmError:  # a dry run needs no cluster, and sbatch reports one that does not answer
+        return []
     nodes = []
     for line in listing.splitlines():
         partition, cpus, memory_mb, resources = line.split("|")

@@ -1,4 +1,4 @@
-"""The folder of `bilm reach`: a stable run at the peak rate, and the cool-downs branched from it."""
+"""The folder of `bilm reach`: a stable run at the peak rate, and cool-downs branched from it."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
 """JAX's cache of compiled programs, with a checksum on each entry.
 
-JAX writes an entry in place and never writes over one. So an entry that a kill or a full disk
-cut short would draw a warning and a new compilation at every start, for ever.
+Where it has zstd, JAX compresses an entry without a checksum, and so would run a program in which a
+bit has flipped. It also never writes over an entry, not even one that a kill cut short.
 """
 
 import hashlib

@@ -39,7 +39,7 @@ def most_checkpoints(record: RunRecord, step: int, present: int) -> int:
     saves = 1 + max(multiples(interval, step) for interval in intervals)
     if record.parent and not present:  # a branch saves the state that it takes over
         saves += 1
-    # The last good checkpoint stays beside a lone latest one, and none goes until the next is whole.
+    # The last good checkpoint stays beside the latest, and none goes until the next is whole.
     rolling = max(config.checkpoint.keep, 2) + 1
     first_step = record.parent.step if record.parent else 0
     return min(present + saves, rolling + multiples(config.checkpoint.keep_every, first_step))

@@ -85,14 +85,13 @@ def doctor(arguments: TrainArguments) -> "Checkup":
     """Checks that this cluster could train that run, and times an all-reduce and a save."""
     start = expected_start(arguments)
     require_trackers(start.record.config.log)
-    corpora.open_all(arguments.data, start.record, open_corpus)
+    opened = corpora.open_all(arguments.data, start.record, open_corpus)
     with set_process_up(start.record.config, take_over_process=True):
         from bilm_jax.training.doctor import examine
         from bilm_jax.training.job import join_job
-        from bilm_jax.training.trainer import state_layout
 
         with join_job(start, may_exit=True) as watchdog:
-            return examine(Run(arguments.out), state_layout(start.record, None), watchdog)
+            return examine(Run(arguments.out), start.record, opened, watchdog)
 
 
 @contextlib.contextmanager

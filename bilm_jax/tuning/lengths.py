@@ -18,6 +18,7 @@ _AFTER_A_MISS = 1.15
 _MARGIN = 1.03  # a few steps too many cost less than a second cool-down
 _REMEASURE = 3.5  # a cool-down's gain is measured again once the run is this many times as long
 _NEAR = 1.5  # but not when the target is within this many times the steps
+_STEEPEST_GAIN = 0.15  # the largest power of its length with which a gain is taken to grow
 _LEAST_GAIN = 0.01  # below this gain from twice the steps, more training no longer helps
 
 
@@ -65,7 +66,7 @@ def next_move(known: Known, target: float, guess: int, warmup_steps: int) -> Mov
             f"More training no longer helps: twice the steps gained under {_LEAST_GAIN:.0%}.",
         )
 
-    expected = known.stable[step] * known.cooled[last_cooled] / known.stable[last_cooled]
+    expected = known.stable[step] * math.exp(-_cooling_gain(known, step))
     growth = _growth(known.stable, expected / target)
     if step == last_cooled:
         return _train(known, step * min(_LONGEST_LEG, max(_AFTER_A_MISS, growth * _MARGIN)))
@@ -76,6 +77,17 @@ def next_move(known: Known, target: float, guess: int, warmup_steps: int) -> Mov
     if step >= 2 * last_cooled and may_give_up and _has_stalled(known.stable):
         return _cool(step, "to see whether more training still helps")
     return _train(known, step * min(_LONGEST_LEG, max(_SHORTEST_LEG, growth * _MARGIN)))
+
+
+def _cooling_gain(known: Known, step: int) -> float:
+    """The nats that a cool-down from `step` should gain. A longer one gains a little more."""
+    gains = {x: math.log(known.stable[x]) - math.log(cooled) for x, cooled in known.cooled.items()}
+    last = max(gains)
+    earlier = max((x for x in gains if 2 * x <= last), default=None)
+    if earlier is None or not 0 < gains[earlier] < gains[last]:
+        return gains[last]
+    exponent = math.log(gains[last] / gains[earlier]) / math.log(last / earlier)
+    return gains[last] * (step / last) ** min(exponent, _STEEPEST_GAIN)
 
 
 def _growth(stable: Mapping[int, float], excess: float) -> float:

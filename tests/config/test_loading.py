@@ -145,3 +145,8 @@ def test_a_pod_patch_is_read_as_kubectl_reads_it(tmp_path):
     )
     pod = {"spec": {"containers": [{"name": "bilm", "image": "image"}]}}
     assert patch_pod(pod, str(path))["spec"]["volumes"][0]["secret"]["defaultMode"] == 0o400
+
+
+def test_an_empty_section_changes_nothing(tmp_path):
+    (tmp_path / "config.yaml").write_text("base: mini\ntrain:\n  # steps: 5\nmodel:\n  lstm:\n")
+    assert load_config(tmp_path / "config.yaml") == load_config("mini")

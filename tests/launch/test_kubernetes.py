@@ -55,6 +55,15 @@ def test_the_jobset_fits_its_published_schema(bilm, hardware, limits):
     assert_arrived([argument.replace("$$", "$") for argument in container["args"]])
 
 
+def test_every_string_is_quoted(bilm):
+    """kubectl reads YAML 1.1 otherwise than PyYAML, and would take these for other types."""
+    values = "1e-3", "1234e56", "08", "y"
+    printed = bilm(*GPU_PODS, *(f"--env=V{i}={x}" for i, x in enumerate(values)), *TRAIN).out
+    scalars = [token for token in yaml.scan(printed) if isinstance(token, yaml.ScalarToken)]
+    assert set(values) <= {token.value for token in scalars if token.style == '"'}
+    assert all(x.value.isdecimal() or x.value == "true" for x in scalars if x.plain)
+
+
 def pod_of(result):
     assert result.code == 0, result.err
     return yaml.safe_load(result.out)["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]

@@ -60,6 +60,7 @@ def directives(result):
         ([], 75, {"SLURM_RESTART_COUNT": "50"}, "", ""),
         (["--task-per", "gpu"], 2, {"CUDA_VISIBLE_DEVICES": "0,1"}, "", "1"),
         (["--task-per", "gpu"], 3, {"CUDA_VISIBLE_DEVICES": "5"}, "", ""),
+        ([], 4, {}, "", ""),
         ([], 130, {}, "", ""),
     ],
 )
@@ -106,6 +107,47 @@ def test_a_job_asks_for_whole_nodes_unless_told_otherwise(bilm, run_job, own, ad
     resources = {x for x in directives(printed) if re.match("exclusive|mem|cpus|oversub", x)}
     assert resources == added | given
     assert run_job(printed.out)[1][2] == ("none" if added else "")
+
+
+# As sinfo(1) prints partition, CPUs, memory and generic resources. A star marks the default.
+NODES = """main*|96|768000|gpu:h100:8(S:0-1),shard:64
+main*|64|256000|(null)
+mixed|96|768000|gpu:h100:8(S:0-1)
+mixed|32|256000|gpu:4"""
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ("--gpus-per-node 8", {"exclusive", "mem=0"}),
+        ("--gpus-per-node 1", {"cpus-per-gpu=12", "mem-per-gpu=96000M"}),
+        ("--sbatch gres=gpu:2", {"cpus-per-gpu=12", "mem-per-gpu=96000M"}),
+        ("--gpus-per-node 1 --sbatch mem=9G", {"cpus-per-gpu=12", "mem=9G"}),
+        ("--gpus-per-node 1 --sbatch exclusive", {"exclusive", "mem=0"}),
+        ("--gpus-per-node 4 --partition mixed", {"cpus-per-gpu=8", "mem-per-gpu=64000M"}),
+        ("--gpus-per-node 16", set()),
+    ],
+)
+def test_a_job_holds_no_gpu_that_it_does_not_use(bilm, program, options, expected):
+    program("sinfo", f'wanted=${{4#--partition=}}; grep "^$wanted" <<END\n{NODES}\nEND')
+    printed = bilm(*SLURM, *options.split(), *TRAIN)
+    assert {x for x in directives(printed) if re.match("exclusive|mem|cpus", x)} == expected
+
+
+def test_a_job_inherits_nothing_from_the_job_that_submits_it(
+    bilm, program, run_job, tmp_path, monkeypatch
+):
+    inherited = {"SLURM_CPU_BIND": "mask_cpu:0x1", "SRUN_CPUS_PER_TASK": "1", "SLURM_CONF": "here"}
+    program("sbatch", f"env | grep -E '^(SLURM|SRUN)_' >{tmp_path}/variables")
+    run_job(bilm(*SLURM, "--chain", *TRAIN).out, 1, inherited)
+    assert (tmp_path / "variables").read_text() == "SLURM_CONF=here\n"
+
+    (tmp_path / "variables").unlink()
+    for name, value in inherited.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    assert bilm("launch", "slurm", *TRAIN).code == 0
+    assert (tmp_path / "variables").read_text() == "SLURM_CONF=here\n"
 
 
 @pytest.mark.parametrize("gpus, tasks", [("8", 8), ("h100:8", 8), ("a100_3g.20gb:3,v100:1", 4)])

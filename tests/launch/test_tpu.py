@@ -357,6 +357,18 @@ def test_an_existing_slice_is_used_only_on_request_and_never_deleted(cloud):
     assert "tpu-vm delete" not in cloud.calls("ssh")[-1][6]
 
 
+@pytest.mark.parametrize(
+    "option, start, flag",
+    [
+        ("--internal-ips", "gcloud compute", "--internal-ip"),
+        ("--tunnel-through-iap", "gcloud alpha compute", "--tunnel-through-iap"),
+    ],
+)
+def test_an_existing_slice_needs_no_public_address(bilm, corpus_in_bucket, option, start, flag):
+    printed = bilm(*TPU, "--existing", option, "--dry-run", *TRAIN).out
+    assert f"\n{start} tpus tpu-vm ssh " in printed and f" {flag} --zone=" in printed
+
+
 def test_stop_reaches_a_job_that_resumed_elsewhere_after_the_slice_was_gone(cloud):
     cloud.ends(cloud.launch(plans=("0", "0")), 0)
     with obedient_job(RUN):

@@ -1,5 +1,6 @@
 """The long failure drills: `make drills`."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -72,11 +73,21 @@ def test_a_disk_that_really_fills(trained, corpus, bilm, tmp_path):
         pytest.skip("mounting a small disk takes root")
     try:
         run = shutil.copytree(trained, disk / "run")
-        command = tiny.train_arguments(corpus, run, "train.steps=500", "checkpoint.keep=100")
-        assert jobs.launch(2, command, tmp_path / "log").wait(300) == 2
+        too_many = tiny.train_arguments(corpus, run, "train.steps=500", "checkpoint.keep=100")
+        bilm(*too_many).refuses("The disk is too small")
+
+        launcher = jobs.launch(
+            2, tiny.train_arguments(corpus, run, *jobs.ENDLESS), tmp_path / "log"
+        )
+        tiny.wait_until(lambda: tiny.steps(run)[-1] > 20)
+        while launcher.poll() is None:  # another program takes whatever room there is
+            with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
+                filler.write(bytes(max(0, shutil.disk_usage(disk).free - 32768)))
+            time.sleep(0.01)
+        assert launcher.returncode == 2
         log = (tmp_path / "log").read_text()
         assert "The disk is full" in log and "Restarting" not in log
-        assert len(tiny.steps(run)) > 3
+        assert len(tiny.steps(run)) >= 3
         for step in tiny.steps(run):
             assert bilm("export", run, "--step", step, "--out", tmp_path / str(step)).code == 0
     finally:

@@ -6,6 +6,7 @@ from contextlib import closing
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import bilm_jax
@@ -156,3 +157,22 @@ def test_a_setting_that_the_optimizer_ignores_gets_a_warning(name, ignored, pret
 def test_no_preset_gets_a_warning(preset, pretend):
     small = "train={global_batch: 2, unroll: 5}", "softmax.negatives=5", "inherit_model=false"
     assert not pretend("a", *small, config=preset).notices.warnings
+
+
+def test_only_a_setting_that_the_user_gave_is_said_to_have_no_effect(corpus, tmp_path):
+    def warnings(*overrides):
+        own = optax.lion(0.01)
+        arguments = TrainArguments("mini-fast", corpus, tmp_path, overrides, optimizer=own)
+        return decide_start(arguments).notices.warnings
+
+    assert warnings() == []
+    assert warnings("optimizer.weight_decay=0.5") == [
+        "optimizer.weight_decay has no effect with your own optimiser."
+    ]
+
+
+def test_a_vocabulary_below_the_presets_negatives_gets_the_full_softmax(corpus, tmp_path):
+    start = decide_start(TrainArguments("mini-fast", corpus, tmp_path))
+    assert start.record.config.softmax.negatives is None
+    with pytest.raises(bilm_jax.BilmError, match="more than the 101 words"):
+        decide_start(TrainArguments("mini-fast", corpus, tmp_path, ["softmax.negatives=1024"]))

@@ -1,5 +1,6 @@
 """`tune`, with real trials."""
 
+import shutil
 import threading
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 import bilm_jax
 from bilm_jax.launch.stopping import stop
 from bilm_jax.runs.run import Run
-from bilm_jax.tuning import tune as tuning
 from bilm_jax.tuning.rule import RunSize, measured_rule
+from bilm_jax.tuning.series import Series
 from bilm_jax.tuning.trials import Trials, rate_settings
 from tests import jobs, tiny
 
@@ -53,14 +54,14 @@ def test_it_drops_trials_that_diverge_and_writes_a_config_that_trains(
 def test_it_stops_when_asked_and_resumes_to_the_same_result(
     tuned, corpus, bilm, tmp_path, monkeypatch
 ):
-    def ask_at_the_third(trials, rates, lease, *rest, honest=tuning._try):
-        if rates == (4, 4) and not asking.ident:
+    def ask_in_the_third(series, live, honest=Series._stop_if_asked):
+        if (tmp_path / "trials/4_4").exists() and not asking.ident:
             asking.start()
-            tiny.wait_until(lambda: lease.stop_requested)
-        return honest(trials, rates, lease, *rest)
+            tiny.wait_until(lambda: series.held.stop_requested)
+        honest(series, live)
 
     asking = threading.Thread(target=stop, args=[str(tmp_path)])
-    monkeypatch.setattr(tuning, "_try", ask_at_the_third)
+    monkeypatch.setattr(Series, "_stop_if_asked", ask_in_the_third)
     command = tune_arguments(corpus, tmp_path, *FAR_TOO_HIGH, "cluster.timeout_s=5")
     assert bilm(*command).code == 130 and tiny.steps(tmp_path / "trials/4_4") == [4]
     asking.join()
@@ -87,10 +88,25 @@ def test_the_rates_are_corrected_for_the_runs_length_by_the_rule(corpus, tmp_pat
     assert adagrad.first_rates == rule.rates(run)
 
 
+def test_it_replaces_only_a_config_that_it_wrote(tuned, corpus, bilm, tmp_path):
+    (tmp_path / "tuned.yaml").write_text("base: mini\n")
+    bilm(*tune_arguments(corpus, tmp_path)).refuses("tuned.yaml is not this search's")
+    assert (tmp_path / "tuned.yaml").read_text() == "base: mini\n"
+
+    out = shutil.copytree(tuned[0], tmp_path / "out")
+    assert bilm(*tune_arguments(corpus, out, *FAR_TOO_HIGH, "train.steps=99")).code == 0
+    assert bilm_jax.load_config(out / "tuned.yaml").train.steps == 99
+    edited = (out / "tuned.yaml").read_text() + "seed: 5\n"
+    (out / "tuned.yaml").write_text(edited)
+    bilm(*tune_arguments(corpus, out, *FAR_TOO_HIGH)).refuses("has been edited")
+    assert (out / "tuned.yaml").read_text() == edited
+
+
 def test_mistakes(tuned, trained, corpus, bilm, tmp_path):
     command = tune_arguments(corpus, tuned[0], *FAR_TOO_HIGH)
     for launcher in ([], ["launch", "slurm", "--dry-run", "--"]):
         bilm(*launcher, *command, "--set", "seed=1").refuses("another search", "seed is 1")
+        bilm(*launcher, *command, "--set", "eval.max_targets=9").refuses("scored on other text")
         bilm(*launcher, *command, "--steps", 9).refuses("--steps is 9")
         bilm(*launcher, *tune_arguments(corpus, trained)).refuses("is a run")
         bilm(*launcher, *tune_arguments(corpus, tmp_path, "softmax.negatives=500")).refuses("101")

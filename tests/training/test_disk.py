@@ -1,0 +1,47 @@
+"""A disk that is too small is refused before the first step."""
+
+import errno
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from bilm_jax import load_config
+from bilm_jax.runs.checkpoints import explain_failed_save
+from bilm_jax.runs.record import RunRecord
+from bilm_jax.runs.run import Run
+from bilm_jax.training.disk import most_checkpoints
+from bilm_jax.training.start.corpora import corpus_record
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    "settings, expected",
+    [
+        ({}, 4),
+        ({"train.steps": 5}, 1),
+        ({"train.steps": 6}, 2),
+        ({"train.steps": 99, "checkpoint.keep": 1}, 3),
+        ({"train.steps": 99, "checkpoint.keep_every": 10}, 13),
+        ({"checkpoint.every_steps": 0, "eval.every_steps": 0}, 1),
+    ],
+)
+def test_the_most_checkpoints_at_once(corpus, settings, expected):
+    record = RunRecord(load_config(tiny.CONFIG, settings), "", corpus_record(corpus))
+    assert most_checkpoints(record, 0, 0) == expected
+
+
+def test_a_small_disk_is_refused_before_the_first_step(
+    corpus, trained, bilm, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**6, free=160_000))
+    bilm(*tiny.train_arguments(corpus, tmp_path)).refuses("4 checkpoints", "has 160.0 kB")
+    assert not tiny.metrics(tmp_path)
+    finished = shutil.copytree(trained, tmp_path / "finished")
+    assert "Nothing to do" in bilm(*tiny.train_arguments(corpus, finished)).err
+
+
+def test_a_full_disk_promises_only_the_checkpoints_that_there_are(trained, tmp_path):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    assert "no checkpoint yet" in str(explain_failed_save(Run(tmp_path), 5, full))
+    assert "Earlier checkpoints are whole" in str(explain_failed_save(Run(trained), 25, full))
