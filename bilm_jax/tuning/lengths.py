@@ -15,10 +15,12 @@ _FIRST_LEG = 1 / 8  # of the guess, so that a guess that is far too long costs l
 _LONGEST_LEG = 2.0  # times the steps so far
 _SHORTEST_LEG = 1.04
 _AFTER_A_MISS = 1.15
-_MARGIN = 1.03  # a few steps too many cost less than a second cool-down
+_MARGIN = 1.02  # a few steps too many cost less than a second cool-down
 _REMEASURE = 3.5  # a cool-down's gain is measured again once the run is this many times as long
 _NEAR = 1.5  # but not when the target is within this many times the steps
-_STEEPEST_GAIN = 0.15  # the largest power of its length with which a gain is taken to grow
+# A gain grows as a power of the steps, which was 0.2 for `mini-fast` over its first 900 steps.
+_FIRST_GAIN_POWER = 0.1
+_MOST_GAIN_POWER = 0.2
 _LEAST_GAIN = 0.01  # below this gain from twice the steps, more training no longer helps
 
 
@@ -84,10 +86,10 @@ def _cooling_gain(known: Known, step: int) -> float:
     gains = {x: math.log(known.stable[x]) - math.log(cooled) for x, cooled in known.cooled.items()}
     last = max(gains)
     earlier = max((x for x in gains if 2 * x <= last), default=None)
-    if earlier is None or not 0 < gains[earlier] < gains[last]:
-        return gains[last]
-    exponent = math.log(gains[last] / gains[earlier]) / math.log(last / earlier)
-    return gains[last] * (step / last) ** min(exponent, _STEEPEST_GAIN)
+    exponent = _FIRST_GAIN_POWER
+    if earlier is not None and gains[earlier] > 0 and gains[last] > 0:
+        exponent = math.log(gains[last] / gains[earlier]) / math.log(last / earlier)
+    return gains[last] * (step / last) ** min(max(exponent, 0), _MOST_GAIN_POWER)
 
 
 def _growth(stable: Mapping[int, float], excess: float) -> float:

@@ -162,7 +162,8 @@ def test_no_preset_gets_a_warning(preset, pretend):
 def test_only_a_setting_that_the_user_gave_is_said_to_have_no_effect(corpus, tmp_path):
     def warnings(*overrides):
         own = optax.lion(0.01)
-        arguments = TrainArguments("mini-fast", corpus, tmp_path, overrides, optimizer=own)
+        settings = ["train.global_batch=8", *overrides]
+        arguments = TrainArguments("mini-fast", corpus, tmp_path, settings, optimizer=own)
         return decide_start(arguments).notices.warnings
 
     assert warnings() == []
@@ -172,7 +173,10 @@ def test_only_a_setting_that_the_user_gave_is_said_to_have_no_effect(corpus, tmp
 
 
 def test_a_vocabulary_below_the_presets_negatives_gets_the_full_softmax(corpus, tmp_path):
-    start = decide_start(TrainArguments("mini-fast", corpus, tmp_path))
-    assert start.record.config.softmax.negatives is None
+    def negatives(*overrides):
+        arguments = TrainArguments("mini-fast", corpus, tmp_path, ["train.unroll=2", *overrides])
+        return decide_start(arguments).record.config.softmax.negatives
+
+    assert negatives() is None
     with pytest.raises(bilm_jax.BilmError, match="more than the 101 words"):
-        decide_start(TrainArguments("mini-fast", corpus, tmp_path, ["softmax.negatives=1024"]))
+        negatives("softmax.negatives=1024")
