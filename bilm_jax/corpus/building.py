@@ -57,7 +57,7 @@ def build_corpus(
         train = Spool(folder / "train", indexer, text, deduplicate=deduplicate)
         given_heldout = Spool(folder / "heldout", indexer, heldout, deduplicate=False)
         aside = np.empty(0, np.int64) if heldout else choose_heldout(train)
-        held = _joined([*map(train.sentence, aside.tolist()), *given_heldout.chunks()])
+        held = _joined(given_heldout.chunks() if heldout else train.only(aside))
 
         given = indexer.number(rule.given.words if rule.given else [])
         types = pa.array(list(indexer.ids), pa.large_string())
@@ -72,7 +72,7 @@ def build_corpus(
             if rule.min_count:
                 is_kept = counts >= rule.min_count
             else:
-                is_kept = words_to_keep(types, counts, train.chunks(without=aside))
+                is_kept = words_to_keep(types, counts, train.without(aside))
             vocabulary = ranking.extend(given, ranked, is_kept, rule.max_size)
         if len(vocabulary) <= len(MARKERS):
             raise BilmError("No word is left in the vocabulary. Lower --min-count.")
@@ -117,7 +117,7 @@ def _joined(chunks: Iterable[Chunk]) -> Chunk:
 def _write_training(folder: Path, train: Spool, aside: np.ndarray, rank: np.ndarray) -> PartWriter:
     writer = PartWriter(folder, "train")
     with tqdm(desc="Writing", total=train.sentences - len(aside), disable=None) as bar:
-        for chunk in train.chunks(without=aside):
+        for chunk in train.without(aside):
             writer.append(rank[chunk.tokens], chunk.lengths)
             bar.update(len(chunk.lengths))
     return writer
@@ -127,7 +127,7 @@ def _count_in_training(held: Chunk, train: Spool, aside: np.ndarray) -> int:
     held_keys = np.sort(held.keys)
     is_in_training = np.zeros(len(held_keys), bool)
     for first, keys in train.key_blocks():
-        is_trained_on = ~np.isin(first + np.arange(len(keys)), aside)
+        is_trained_on = ~are_among(first + np.arange(len(keys)), aside)
         is_in_training |= are_among(held_keys, np.sort(keys[is_trained_on]))
     return int(np.count_nonzero(is_in_training))
 

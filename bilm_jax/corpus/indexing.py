@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,7 +18,8 @@ from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.tokenizers import Tokenizer
 
 _MAX_WORKERS = 16  # beyond this, the one thread that reads and numbers words is the limit
-_BLOCK_CHARACTERS, _BLOCKS_FOR_PROCESSES = 2_000_000, 4
+_BLOCK_CHARACTERS = 2_000_000
+_BLOCKS_FOR_PROCESSES = 4
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,11 @@ class Indexer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.ids = {marker: i for i, marker in enumerate(MARKERS)}
+        self.ids: dict[str, int] = defaultdict(itertools.count().__next__)
+        self.number(MARKERS)
 
     def number(self, words: Sequence[str]) -> np.ndarray:
-        ids = self.ids
-        return np.array([ids.setdefault(word, len(ids)) for word in words], np.int32)
+        return np.fromiter(map(self.ids.__getitem__, words), np.int32, len(words))
 
     def index(self, blocks: Iterable[list[str]]) -> Iterator[Block]:
         for types, block in _in_parallel(_evenly_sized(blocks), self._tokenizer):
@@ -51,12 +52,16 @@ class Indexer:
 def _evenly_sized(blocks: Iterable[list[str]]) -> Iterator[list[str]]:
     """Each block has a cost of its own, which many small files would multiply, and a signal has
     to wait for those under way."""
-    waiting, room = list[str](), _BLOCK_CHARACTERS
+    waiting: list[str] = []
+    room = _BLOCK_CHARACTERS
     for block in blocks:
-        ends, first = np.cumsum(np.fromiter(map(len, block), np.int64, len(block)) + 1), 0
+        ends = np.cumsum(np.fromiter(map(len, block), np.int64, len(block)) + 1)
+        first = 0
         while (last := int(np.searchsorted(ends, room))) < len(block):
             yield waiting + block[first : last + 1]
-            waiting, first, room = [], last + 1, ends[last] + _BLOCK_CHARACTERS
+            waiting = []
+            first = last + 1
+            room = ends[last] + _BLOCK_CHARACTERS
         waiting += block[first:]
         room -= ends[-1] if block else 0
     if waiting:

@@ -8,13 +8,13 @@ import numpy as np
 from tqdm import tqdm
 
 from bilm_jax.corpus.indexing import Indexer
-from bilm_jax.corpus.repeats import KEY, SeenSentences, sentence_keys
+from bilm_jax.corpus.repeats import KEY, SeenSentences, are_among, sentence_keys
 from bilm_jax.corpus.store import OFFSET, TOKEN, PartWriter, SourceRecord
 from bilm_jax.errors import BilmError
 from bilm_jax.text.sources import Source, names
 
-_CHUNK_WORDS = 4_000_000
-_CHUNK_SENTENCES = 200_000
+_CHUNK_WORDS = 500_000
+_CHUNK_SENTENCES = 100_000
 
 
 class Chunk(NamedTuple):
@@ -25,6 +25,8 @@ class Chunk(NamedTuple):
     keys: np.ndarray
 
     def select(self, mask: np.ndarray) -> Self:
+        if mask.all():
+            return self
         tokens = self.tokens[np.repeat(mask, self.lengths)]
         return type(self)(tokens, self.lengths[mask], self.keys[mask])
 
@@ -71,23 +73,26 @@ class Spool:
         for first in range(0, self.sentences, _CHUNK_SENTENCES):
             yield first, self._read("keys", KEY, first, _CHUNK_SENTENCES)
 
-    def sentence(self, number: int) -> Chunk:
-        return self._chunk(number, 1)
+    def chunks(self) -> Iterator[Chunk]:
+        return (chunk for _, chunk in self._numbered_chunks())
 
-    def chunks(self, without: np.ndarray | None = None) -> Iterator[Chunk]:
-        """Yields all the sentences, but for those whose numbers are in `without`."""
+    def only(self, numbers: np.ndarray) -> Iterator[Chunk]:
+        """Yields the sentences of these numbers, which are sorted."""
+        return (chunk.select(are_among(own, numbers)) for own, chunk in self._numbered_chunks())
+
+    def without(self, numbers: np.ndarray) -> Iterator[Chunk]:
+        return (chunk.select(~are_among(own, numbers)) for own, chunk in self._numbered_chunks())
+
+    def _numbered_chunks(self) -> Iterator[tuple[np.ndarray, Chunk]]:
         first = 0
         while first < self.sentences:
-            chunk = self._chunk(first, _CHUNK_SENTENCES)
-            numbers = np.arange(first, first + len(chunk.lengths))
-            first += len(numbers)
-            yield chunk if without is None else chunk.select(~np.isin(numbers, without))
-
-    def _chunk(self, first: int, at_most: int) -> Chunk:
-        offsets = self._read("offsets", OFFSET, first, at_most + 1)
-        offsets = offsets[: max(2, np.searchsorted(offsets, offsets[0] + _CHUNK_WORDS))]
-        tokens = self._read("tokens", TOKEN, offsets[0], offsets[-1] - offsets[0])
-        return Chunk(tokens, np.diff(offsets), self._read("keys", KEY, first, len(offsets) - 1))
+            offsets = self._read("offsets", OFFSET, first, _CHUNK_SENTENCES + 1)
+            offsets = offsets[: max(2, np.searchsorted(offsets, offsets[0] + _CHUNK_WORDS))]
+            count = len(offsets) - 1
+            tokens = self._read("tokens", TOKEN, offsets[0], offsets[-1] - offsets[0])
+            keys = self._read("keys", KEY, first, count)
+            yield first + np.arange(count), Chunk(tokens, np.diff(offsets), keys)
+            first += count
 
     def _read(self, suffix: str, dtype: np.dtype, first: int, count: int) -> np.ndarray:
         path = self._folder / f"text.{suffix}"
