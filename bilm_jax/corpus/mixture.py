@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.data_order import Component, DataOrder, Origin
-from bilm_jax.corpus.rows import Ids, RowReader
+from bilm_jax.corpus.rows import Ids, RowReader, Windows
 from bilm_jax.corpus.store import Corpus
 from bilm_jax.text.characters import Spellings
 
@@ -18,7 +18,10 @@ class Mixture:
     """Its word types are the main corpus's, and then those of each other corpus in turn."""
 
     def __init__(self, corpora: Sequence[Corpus], data_order: DataOrder, config: Config) -> None:
-        self.corpora, self.data_order, self.main = corpora, data_order, corpora[0]
+        self.corpora = corpora
+        self.data_order = data_order
+        self.main = corpora[0]
+        self._unroll = config.train.unroll
         self.spellings = Spellings.joined([corpus.train.spellings for corpus in corpora])
         self._firsts = np.cumsum([0, *(len(corpus.train.spellings) for corpus in corpora)])
         self._ids = [self.main.vocabulary.ids(other.vocabulary.words) for other in corpora[1:]]
@@ -42,19 +45,16 @@ class Mixture:
 
     def read(self, step: int, rows: ArrayLike) -> tuple[Ids, Ids]:
         """Returns the input word types and the target ids of some global rows."""
-        rows, windows = np.asarray(rows), self.data_order.windows(step)
+        return self.read_steps(range(step, step + 1), rows)[0]
+
+    def read_steps(self, steps: range, rows: ArrayLike) -> list[tuple[Ids, Ids]]:
+        """Returns what `read` gives for each of some consecutive steps, many times faster."""
         if len(self._readers) == 1:
-            inputs, types = self._readers[0].read(windows[0], rows)
-            return inputs, self.main.target_ids(types)
-        owners = self.data_order.owners(step)[rows]
-        parts = [
-            self._joint(i, np.stack(reader.read(windows[i], rows[owners == i])))
-            for i, reader in self._readers.items()
-        ]
-        inputs, types = np.concatenate(parts, -1)[
-            ..., np.argsort(np.argsort(owners, kind="stable"))
-        ]
-        return inputs, self.main.target_ids(types)
+            windows = self.data_order.windows(steps.start)[0]
+            inputs, types = self._readers[0].read_windows(windows, rows, len(steps))
+        else:
+            inputs, types = self._read_mixed(steps, np.asarray(rows))
+        return list(zip(inputs, map(self.main.target_ids, types), strict=True))
 
     def sample(self, rows: int, count: int) -> list[Ids]:
         """Returns `count` typical inputs of `rows` batch rows. Every host draws the same ones."""
@@ -81,6 +81,20 @@ class Mixture:
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
+
+    def _read_mixed(self, steps: range, rows: np.ndarray) -> Windows:
+        windows = self.data_order.windows(steps.start)
+        owners = np.stack([self.data_order.owners(step)[rows] for step in steps])
+        words = np.empty((2, len(steps), 2, self._unroll, len(rows)), np.int32)
+        for i, reader in self._readers.items():
+            # A row that alternates between corpora takes only the first of these windows.
+            readers = np.flatnonzero((owners == i).any(axis=0))
+            read = self._joint(i, reader.read_windows(windows[i], rows[readers], len(steps)))
+            reads = owners[:, readers] == i
+            step, row = np.nonzero(reads)
+            window = reads.cumsum(axis=0)[step, row] - 1
+            words[:, step, :, :, readers[row]] = read[:, window, :, :, row]
+        return words
 
     def _joint(self, index: int, types: np.ndarray) -> np.ndarray:
         if index == 0:

@@ -21,18 +21,21 @@ def draw_negatives(
     vocabulary: int, count: int, seed: int, step: int, block: int, direction: int
 ) -> Draw:
     """Draws id k with probability ln((k + 2) / (k + 1)) / ln(V + 1) until `count` differ."""
-    random = generator(seed, Purpose.NEGATIVES, step, block, direction)
-    first_try = _scratch(vocabulary + 1, threading.get_ident())
-    uniform = random.random_sample(33 * count // 16)  # nearly always enough for a large vocabulary
+    tries = 33 * count // 16  # nearly always enough for a large vocabulary
     while True:
-        ranks = np.exp(uniform * np.log(vocabulary + 1)).astype(np.intp)
+        random = generator(seed, Purpose.NEGATIVES, step, block, direction)
+        numbers, ranks, first_try = _scratch(tries, vocabulary, threading.get_ident())
+        drawn = random.random_sample(tries)
+        drawn *= np.log(vocabulary + 1)
+        np.exp(drawn, out=drawn)
+        # The last write to a place stands, so the tries are written from the last to the first.
+        ranks[:] = drawn[::-1]
         np.minimum(ranks, vocabulary, out=ranks)
-        tries = np.arange(len(ranks), dtype=np.int32)
-        first_try[ranks[::-1].copy()] = tries[::-1].copy()  # the last write to a place stands
-        firsts = np.flatnonzero(first_try.take(ranks) == tries)[:count]
+        first_try[ranks] = numbers
+        firsts = np.flatnonzero(first_try.take(ranks, mode="clip") == numbers)[::-1][:count]
         if len(firsts) == count:
-            return Draw(ranks.take(firsts).astype(np.int32) - 1, int(firsts[-1]) + 1)
-        uniform = np.concatenate([uniform, random.random_sample(len(uniform))])
+            return Draw(ranks[firsts].astype(np.int32) - 1, tries - int(firsts[-1]))
+        tries *= 2
 
 
 def log_expected_count(ids: Any, tries: Any, vocabulary: int) -> Any:
@@ -43,7 +46,9 @@ def log_expected_count(ids: Any, tries: Any, vocabulary: int) -> Any:
     return xp.log(-xp.expm1(tries * xp.log1p(-probability)))
 
 
-@lru_cache(maxsize=8)
-def _scratch(size: int, thread: int) -> np.ndarray:
-    """Returns a reused array, since a fresh one for each draw would cost many page faults."""
-    return np.empty(size, np.int32)
+@lru_cache(maxsize=16)
+def _scratch(tries: int, vocabulary: int, thread: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a number for each try, room for its rank, and room for a number at each rank. Fresh
+    arrays for each draw would cost more in page faults than the draw itself."""
+    dtype = np.min_scalar_type(tries)
+    return np.arange(tries, dtype=dtype), np.empty(tries, np.intp), np.empty(vocabulary + 1, dtype)

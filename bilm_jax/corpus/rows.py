@@ -1,5 +1,6 @@
 """The words of any rows of any step, as a function of (seed, step, global row) alone."""
 
+import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -12,8 +13,11 @@ from bilm_jax.corpus.seeds import Purpose, generator, permutation
 from bilm_jax.corpus.sentences import Sentences, Stream, running_total
 
 Ids = Int[np.ndarray, "direction time rows"]
+Windows = Int[np.ndarray, "2 windows direction time rows"]
+"""The inputs, and then the targets."""
 
-_SLACK = 16  # steps
+_CACHED_POSITIONS = 100_000  # the indices of so many stay in a core's own cache
+_SLACK = 512  # steps; no thread reads further ahead of another
 
 
 class RowReader:
@@ -32,13 +36,17 @@ class RowReader:
         epochs_read: float = 0.0,
     ) -> None:
         """Rows get text in proportion to `row_weights`, which by default are equal."""
-        self._sentences, self._unroll, self._seed = sentences, train.unroll, seed
+        self._sentences = sentences
+        self._unroll = train.unroll
+        self._seed = seed
         self._shuffles = train.shuffle
         row_weights = np.ones(train.global_batch, np.int64) if row_weights is None else row_weights
         lengths = sentences.targets // train.unroll * row_weights // row_weights.sum()
-        self._firsts, self._lengths = running_total(lengths)[:-1], np.maximum(lengths, 1)
+        self._firsts = running_total(lengths)[:-1]
+        self._lengths = np.maximum(lengths, 1)
         self._read_before = np.round(epochs_read * self._lengths).astype(np.int64)
-        self._used, self.steps_per_epoch = row_weights > 0, int(lengths.max())
+        self._used = row_weights > 0
+        self.steps_per_epoch = int(lengths.max())
         self._shuffler = ThreadPoolExecutor(2, "shuffle")
         self._lock = threading.Lock()
         self._epochs: dict[int, list[Future[Stream]]] = {}
@@ -46,23 +54,40 @@ class RowReader:
     def read(self, windows: int | np.ndarray, rows: ArrayLike) -> tuple[Ids, Ids]:
         """Returns the input and target word types that `rows` read after that many windows. Where
         all rows read this text at every step, that number is the step, counted from 0."""
-        epochs, within = np.divmod(windows + self._read_before, self._lengths)
-        streams, rows = self._streams(epochs, within), np.asarray(rows, np.int64)
-        starts, epochs = (self._firsts + within)[rows] * self._unroll, epochs[rows]
-        words = np.empty((2, 2, len(rows), self._unroll), np.int32)
-        for epoch in set(epochs.tolist()):
-            own = epochs == epoch
-            for d, stream in enumerate(streams[epoch]):
-                words[:, d, own] = stream.result().read_rows(starts[own], self._unroll, bool(d))
-        inputs, targets = words.swapaxes(2, 3)
+        inputs, targets = self.read_windows(windows, rows, 1)[:, 0]
         return inputs, targets
+
+    def read_windows(self, windows: int | np.ndarray, rows: ArrayLike, count: int) -> Windows:
+        """Returns what `read` gives for `count` windows in turn. Most of its time goes to finding
+        each row's place in the text, which this does once for them all."""
+        rows = np.asarray(rows, np.int64)
+        epochs, within = np.divmod(windows + self._read_before, self._lengths)
+        room = int((self._lengths - within)[rows].min(initial=count))
+        if room < count:  # a row's epoch ends
+            before = self.read_windows(windows, rows, room)
+            return np.concatenate(
+                [before, self.read_windows(windows + room, rows, count - room)], 1
+            )
+
+        streams = self._streams(epochs, within)
+        starts = (self._firsts + within)[rows] * self._unroll
+        length = count * self._unroll
+        words = np.empty((2, 2, len(rows), length), np.int32)
+        for epoch in np.unique(epochs[rows]).tolist():
+            alike = np.flatnonzero(epochs[rows] == epoch)
+            for own in np.array_split(alike, math.ceil(len(alike) * length / _CACHED_POSITIONS)):
+                forward, backward = (stream.result() for stream in streams[epoch])
+                words[:, 0, own] = forward.read_rows(starts[own], length, backward=False)
+                words[:, 1, own] = backward.read_rows(starts[own], length, backward=True)
+        return words.reshape(2, 2, len(rows), count, self._unroll).transpose(0, 3, 1, 4, 2)
 
     def sample(self, rows: int, count: int) -> list[Ids]:
         """Returns `count` typical inputs of `rows` batch rows. They decide the step's shapes, so
         every host draws the same ones, whatever the run's seed."""
         text = self._sentences
         random = generator(0, Purpose.SAMPLE)
-        size, samples = 2 * rows * self._unroll, []
+        size = 2 * rows * self._unroll
+        samples = []
         for _ in range(count):
             # Three times the sentences needed, since a row takes only a part of the last.
             chosen = random.randint(len(text), size=1 + 3 * size * len(text) // text.targets)
@@ -79,7 +104,8 @@ class RowReader:
     def _streams(self, epochs: np.ndarray, within: np.ndarray) -> dict[int, list[Future[Stream]]]:
         """The next epoch is shuffled in the background, once a row is half through this one. The
         last one stays for a while, for threads that read steps out of order."""
-        ending, begun = 2 * (within + 1) > self._lengths, within < _SLACK
+        ending = 2 * (within + 1) > self._lengths
+        begun = within < _SLACK
         wanted = {*epochs[self._used].tolist(), *(epochs[self._used & ending] + 1).tolist()}
         kept = set((epochs[self._used & begun] - 1).tolist())
         with self._lock:

@@ -9,8 +9,6 @@ import numpy as np
 
 from bilm_jax.text.characters import BOS, EOS, Spellings
 
-_GROUP = 32
-
 
 @dataclass(frozen=True)
 class Sentences:
@@ -65,14 +63,15 @@ class Stream:
     `<S> w1..wn` and predicts `w1..wn </S>`, and backward mirrors that."""
 
     def __init__(self, sentences: Sentences, order: np.ndarray) -> None:
-        self._sentences, self._order = sentences, order
+        self._sentences = sentences
+        self._order = order
         self.starts = running_total(sentences.lengths[order] + 1)
-        self._group_starts = self.starts[::_GROUP].copy()
 
     def read(self, positions: np.ndarray, backward: bool) -> Positions:
         text = self._sentences
         rank = np.searchsorted(self.starts, positions, "right") - 1
-        place, sentence = positions - self.starts[rank], self._order[rank]
+        place = positions - self.starts[rank]
+        sentence = self._order[rank]
         first, end = text.offsets[sentence], text.offsets[sentence + 1]
         opening, closing = (text.eos, text.bos) if backward else (text.bos, text.eos)
 
@@ -90,23 +89,38 @@ class Stream:
         start, as (2, rows, length). It looks each sentence up once, and not each position."""
         text = self._sentences
         opening, closing = (text.eos, text.bos) if backward else (text.bos, text.eos)
-        # A binary search of millions of sentences misses the cache at every level. This one finds
-        # only a group of them, and the rest is one contiguous read.
-        group = _GROUP * (np.searchsorted(self._group_starts, starts, "right") - 1)
-        near = self.starts.take(group[:, None] + np.arange(_GROUP + length + 1), mode="clip")
-        near -= starts[:, None]
         # A piece is the part of one sentence that lies in one row.
-        row, column = np.nonzero((near[:, :-1] < length) & (near[:, 1:] > 0))
-        begins, ends = near[row, column], near[row, column + 1]
-        sizes, origins = np.minimum(ends, length) - np.maximum(begins, 0), row * length + begins
-        # Each position's target is a token, and its input the token before, but at the two ends.
-        step, sentence = -1 if backward else 1, self._order[group[row] + column]
+        outermost = np.stack([starts, starts + length - 1], axis=1)
+        first_ranks, last_ranks = np.searchsorted(self.starts, outermost, "right").T - 1
+        counts = last_ranks - first_ranks + 1
+        row = np.repeat(np.arange(len(starts)), counts)
+        rank = _ranges(first_ranks, counts, step=1)
+        begins = self.starts[rank] - starts[row]
+        ends = self.starts[rank + 1] - starts[row]
+        skipped = np.maximum(-begins, 0)
+        sizes = np.minimum(ends, length) - begins - skipped
+
+        # A position's target is a token, but at a sentence's end.
+        sentence = self._order[rank]
+        step = -1 if backward else 1
         first_word = text.offsets[sentence + 1] - 1 if backward else text.offsets[sentence]
-        at = np.repeat(first_word - step * origins, sizes) + step * np.arange(sizes.sum())
-        words = text.tokens.take(np.stack([at - step, at]), mode="clip")
-        words[0, origins[begins >= 0]] = opening
-        words[1, (row * length + ends - 1)[ends <= length]] = closing
+        at = _ranges(first_word + step * skipped, sizes, step)
+        inputs, targets = words = np.empty((2, len(at)), np.int32)
+        text.tokens.take(at, mode="clip", out=targets)
+        targets[(row * length + ends - 1)[ends <= length]] = closing
+        # Its input is the token before, but at a sentence's start.
+        inputs[1:] = targets[:-1]
+        inputs[::length] = text.tokens.take(at[::length] - step, mode="clip")
+        inputs[(row * length + begins)[begins >= 0]] = opening
         return words.reshape(2, -1, length)
+
+
+def _ranges(firsts: np.ndarray, sizes: np.ndarray, step: int) -> np.ndarray:
+    """Joins ranges that count from each of `firsts` in steps of 1 or -1."""
+    bounds = running_total(sizes)
+    joined = np.repeat(firsts - step * bounds[:-1], sizes)
+    joined += np.arange(0, step * bounds[-1], step)
+    return joined
 
 
 def running_total(sizes: np.ndarray) -> np.ndarray:

@@ -96,3 +96,11 @@ def test_an_offset_skips_steps_and_an_origin_goes_on_from_a_place(corpora):
         assert spelled(skipping, range(50, 70), range(4)) == expected
     with mixture(corpora, (1, 0), config_of(4), Origin(places=places)) as later:
         assert spelled(later, range(20), range(4)) == expected
+
+
+@pytest.mark.parametrize("weights", [(1,), (0.5, 0.3, 0.2)])
+def test_steps_read_together_are_those_read_singly_across_the_ends_of_epochs(corpora, weights):
+    with mixture(corpora, weights, config_of(7)) as data:
+        steps = range(3, 3 + 2 * data.data_order.steps_per_epoch)
+        singly = [data.read(step, [5, 0, 1, 3]) for step in steps]
+        np.testing.assert_array_equal(data.read_steps(steps, [5, 0, 1, 3]), singly)

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from scipy import stats
 
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
+from bilm_jax.corpus.seeds import Purpose, generator
 
 
 def test_single_draws_are_log_uniform():
@@ -29,3 +31,12 @@ def test_the_whole_vocabulary_can_be_drawn():
 def test_each_seed_step_block_and_direction_has_its_own_draw():
     cases = [(0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (0, 0, 0, 0)]
     assert len({draw_negatives(5000, 50, *case).ids.tobytes() for case in cases}) == 5
+
+
+@pytest.mark.parametrize("vocabulary, count", [(793_471, 8192), (300, 290), (5, 1)])
+def test_a_draw_is_the_first_distinct_ids_of_its_stream(vocabulary, count):
+    uniform = generator(1, Purpose.NEGATIVES, 2, 3, 0).random_sample(100_000)
+    stream = (np.exp(uniform * np.log(vocabulary + 1)).astype(int) - 1).tolist()
+    expected = list(dict.fromkeys(stream))[:count]
+    draw = draw_negatives(vocabulary, count, 1, 2, 3, 0)
+    assert draw.ids.tolist() == expected and draw.tries == stream.index(expected[-1]) + 1

@@ -1,3 +1,4 @@
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -23,3 +24,13 @@ def test_batches_made_by_several_threads_in_any_order_are_the_same(corpus):
     with ThreadPoolExecutor(3) as pool:
         for step, batch in zip(steps, pool.map(shared.at, steps), strict=True):
             jax.tree.map(np.testing.assert_array_equal, jax.device_get(batch), expected[step])
+
+
+def test_the_batches_that_threads_build_ahead_are_those_of_their_steps(corpus):
+    config = load_config(str(tiny.CONFIG))
+    data = Mixture.of(open_corpus(corpus), config)
+    batches = Batches(data, config, make_mesh(jax.devices()[:2]))
+    first = data.data_order.steps_per_epoch - 5
+    with contextlib.closing(batches.starting_at(first, threads=3)) as upcoming:
+        for step, batch in zip(range(first, first + 70), upcoming, strict=False):
+            jax.tree.map(np.testing.assert_array_equal, batch, batches.on_host(step))

@@ -24,7 +24,9 @@ from bilm_jax.corpus.rows import Ids
 from bilm_jax.parallel.mesh import from_local, local_indices, replicate
 from bilm_jax.training.step.shape import BatchShape
 
-_MOST_THREADS = 8
+_MOST_THREADS = 4
+_TOKENS_AT_ONCE = 2_000_000
+_MOST_STEPS_AT_ONCE = 32
 
 A = TypeVar("A", Array, np.ndarray)
 
@@ -94,25 +96,35 @@ class Batches:
 
     def on_host(self, step: int) -> Batch:
         """Reads only the rows of this process's devices."""
-        negatives = self.shape.config.softmax.negatives or 0
-        draw = partial(draw_negatives, self.shape.vocabulary, negatives, self._seed, step)
-        inputs, targets = self._data.read(step, self._rows)
-        return assemble(self.shape, step, self._rows, inputs, targets, draw)
+        return self._assembled(step, *self._data.read(step, self._rows))
 
     def at(self, step: int) -> Batch:
         return from_local(self._mesh, self.on_host(step))
 
     def starting_at(self, step: int, threads: int | None = None) -> Generator[Batch]:
-        """Yields batches without end. Threads build them ahead, side by side, since NumPy does
-        nearly all of that work without the GIL. Closing the generator ends the threads."""
+        """Yields batches without end. Threads build them ahead, many steps at a time, so that
+        nearly all the time goes to NumPy's compiled loops. Closing the generator ends them."""
         if threads is None:  # where the device is the CPU, it needs the cores itself
             on_cpu = self._mesh.devices[0].platform == "cpu"
             threads = 1 if on_cpu else min(os.cpu_count() or 1, _MOST_THREADS)
-        pool, steps = ThreadPoolExecutor(threads, "batches"), itertools.count(step)
+        tokens = len(self._rows) * self.shape.config.train.unroll
+        count = int(np.clip(_TOKENS_AT_ONCE // tokens, 1, _MOST_STEPS_AT_ONCE))
+        stretches = (range(first, first + count) for first in itertools.count(step, count))
+        pool = ThreadPoolExecutor(threads, "batches")
         try:
-            ahead = deque(pool.submit(self.at, next(steps)) for _ in range(threads + 4))
+            ahead = deque(pool.submit(self._stretch, next(stretches)) for _ in range(threads))
             while True:
-                yield ahead.popleft().result()
-                ahead.append(pool.submit(self.at, next(steps)))
+                ready = ahead.popleft().result()
+                ahead.append(pool.submit(self._stretch, next(stretches)))
+                yield from ready
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _stretch(self, steps: range) -> list[Batch]:
+        words = zip(steps, self._data.read_steps(steps, self._rows), strict=True)
+        return from_local(self._mesh, [self._assembled(step, *ids) for step, ids in words])
+
+    def _assembled(self, step: int, inputs: Ids, targets: Ids) -> Batch:
+        negatives = self.shape.config.softmax.negatives or 0
+        draw = partial(draw_negatives, self.shape.vocabulary, negatives, self._seed, step)
+        return assemble(self.shape, step, self._rows, inputs, targets, draw)
