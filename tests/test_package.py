@@ -35,6 +35,13 @@ def test_help_starts_without_jax():
     assert "prepare" in result.stdout and " jax\n" not in result.stderr
 
 
+def test_help_groups_every_command_that_is_for_users():
+    parser = make_parser()
+    (commands,) = (action.choices for action in parser._actions if action.dest == "subcommand")
+    listed = re.findall(r"^  (\w+) +\w", parser.format_help(), re.M)
+    assert sorted(listed) == sorted(commands.keys() - {"node"})
+
+
 def imported_layers(source):
     """A name from the package's own `__init__` counts as a layer that does not exist."""
     names = set()

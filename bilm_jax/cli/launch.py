@@ -41,7 +41,8 @@ class _SchedulerParser(argparse.ArgumentParser):
 
 
 def add_commands(commands: "shared.Commands") -> None:
-    launch = commands.add_parser("launch", help="run `train` on many processes or hosts")
+    summary = "run train, reach, tune or doctor on many processes or hosts"
+    launch = commands.add_parser("launch", description=summary)
     schedulers: Any = launch.add_subparsers(
         required=True, dest="scheduler", parser_class=_SchedulerParser
     )

@@ -18,6 +18,15 @@ from bilm_jax.runtime.installation import explain_failed_import
 from bilm_jax.runtime.signals import Terminated
 from bilm_jax.version import __version__
 
+COMMANDS_BY_JOB = {
+    "Get started": ("demo",),
+    "Pretrain": ("prepare", "train", "reach", "tune"),
+    "Follow a run": ("status", "report", "stop"),
+    "Run on many devices": ("plan", "doctor", "launch", "attach"),
+    "Use a model": ("eval", "score", "embed", "export"),
+    "Build a task model": ("finetune", "predict", "assess"),
+    "Study a model": ("probe", "analyze"),
+}
 # The commands whose output is kept and read later, and so needs times.
 _TIMED_COMMANDS = ("train", "doctor", "launch", "reach", "tune", "stop")
 
@@ -46,12 +55,21 @@ def make_parser() -> argparse.ArgumentParser:
     from bilm_jax.cli import demo, doctor, launch, node, plan, prepare, study, tasks, train, use
 
     parser = argparse.ArgumentParser(
-        prog="bilm", description="Pretrain and use ELMo's bidirectional language model."
+        prog="bilm",
+        usage="bilm COMMAND ...",
+        description="Pretrain and use ELMo's bidirectional language model.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"bilm-jax {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="subcommand")
+    commands = parser.add_subparsers(
+        prog="bilm", required=True, metavar="COMMAND", dest="subcommand", help=argparse.SUPPRESS
+    )
     for module in (demo, prepare, train, doctor, use, launch, node, plan, study, tasks):
         module.add_commands(commands)
+    lines = []
+    for job, names in COMMANDS_BY_JOB.items():
+        lines += [f"{job}:", *(f"  {x:10}{commands.choices[x].description}" for x in names), ""]
+    parser.epilog = "\n".join([*lines, "`bilm COMMAND --help` lists a command's flags."])
     return parser
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 from filelock import FileLock
 from tqdm import tqdm
 
@@ -36,16 +37,13 @@ def download(url: str, checksum: str | None = None) -> Path:
             log.warning(f"The cached copy {path} is damaged, so it is being downloaded again.")
         partial = folder / "partial"
         log.info(f"Downloading {url}")
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            try:
-                _fetch(url, partial, will_be_checked=checksum is not None)
-                break
-            except requests.RequestException as error:
-                if not attempts_left:
-                    raise BilmError(
-                        f"{url} could not be downloaded: {error}. Running the command again goes "
-                        "on from where it stopped. You can also pass a local copy."
-                    ) from None
+        try:
+            _fetch(url, partial, will_be_checked=checksum is not None)
+        except requests.RequestException as error:
+            raise BilmError(
+                f"{url} could not be downloaded: {error}. Running the command again goes on from "
+                "where it stopped. You can also pass a local copy."
+            ) from None
         if checksum and sha256(partial) != checksum:
             partial.unlink()
             raise DamagedError(f"{url} does not match its checksum, and was not kept. Try again.")
@@ -54,6 +52,11 @@ def download(url: str, checksum: str | None = None) -> Path:
         return path
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(requests.RequestException),
+    stop=tenacity.stop_after_attempt(_ATTEMPTS),
+    reraise=True,
+)
 def _fetch(url: str, partial: Path, will_be_checked: bool) -> None:
     """Goes on from `partial` only if a change to the server's file would be noticed: by the
     server, from the version that it gave, or else by the caller's checksum."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bilm_jax.config.keys import LENGTHS, Settings, changes, override, settings_of
 from bilm_jax.config.loading import ConfigSource, load_config, source_name, stated_keys
+from bilm_jax.config.schema import Config
 from bilm_jax.runs.record import UNKNOWN_PRESET, RunRecord
 from bilm_jax.training.start import settings
 from bilm_jax.training.start.arguments import Notices
@@ -16,32 +17,45 @@ def read_edits(
     in that source since the run last read it. What the source is called plays no part."""
     if source is None:
         return stored, {}
-    preset, stated = stated_keys(source)
+    is_format_1 = stored.source_config is None  # it has no copy of what its source said
     before = stored.source_config or stored.config
     now = load_config(source)
-    if stored.source_config is None:
+    if is_format_1:
         now = settings.fill_in(now, settings_of(stored.config))
-
-    # An older run does not say what its file built on, and is taken to have built on the same.
-    is_a_preset = source_name(source) == preset
-    if preset and (
-        preset == stored.preset or (stored.preset == UNKNOWN_PRESET and not is_a_preset)
-    ):
-        own = stated.union(stored.stated_keys)  # to take a setting out is an edit too
-        if own.intersection(LENGTHS):
-            own = own.union(LENGTHS)
-        old = settings_of(before)
-        kept = {key: old[key] for key in changes(before, now) if key not in own}
-        now = override(now, kept, "the run")
-        if kept and not is_a_preset:
-            notices.warnings.append(
-                f"The run keeps its {', '.join(kept)}, whatever the preset {preset} now says."
-            )
+    if _builds_on_same_preset(stored, source):
+        now = _without_preset_changes(stored, source, before, now, notices)
 
     edits = changes(before, now)
-    if stored.source_config is None:
+    if is_format_1:
         edits = _harmless(stored, edits, notices)
     return replace(settings.with_source(stored, source), source_config=now), edits
+
+
+def _builds_on_same_preset(stored: RunRecord, source: ConfigSource) -> bool:
+    preset, _ = stated_keys(source)
+    if preset is None:
+        return False
+    if stored.preset == UNKNOWN_PRESET:
+        # An older run does not say what its file built on, and is taken to have built on the same.
+        return source_name(source) != preset
+    return preset == stored.preset
+
+
+def _without_preset_changes(
+    stored: RunRecord, source: ConfigSource, before: Config, now: Config, notices: Notices
+) -> Config:
+    """A setting that differs, though the user has never set it, has changed in the preset."""
+    preset, stated = stated_keys(source)
+    users_keys = stated.union(stored.stated_keys)  # to take a setting out is an edit too
+    if users_keys.intersection(LENGTHS):
+        users_keys = users_keys.union(LENGTHS)
+    old = settings_of(before)
+    kept = {key: old[key] for key in changes(before, now) if key not in users_keys}
+    if kept and source_name(source) != preset:
+        notices.warnings.append(
+            f"The run keeps its {', '.join(kept)}, whatever the preset {preset} now says."
+        )
+    return override(now, kept, "the run")
 
 
 def _harmless(stored: RunRecord, edits: Settings, notices: Notices) -> Settings:
