@@ -16,6 +16,6 @@ COPY configs configs
 COPY data data
 COPY launch launch
 # requirements.txt has the versions that are tested. JAX requires its plugins at its own version.
-RUN pip install --no-cache-dir --constraint requirements.txt ".[${ACCELERATOR},wandb,mlflow]"
+RUN pip install --no-cache-dir --constraint requirements.txt ".[${ACCELERATOR},s3,wandb,mlflow]"
 WORKDIR /
 ENTRYPOINT ["bilm"]

@@ -4,16 +4,16 @@ import itertools
 from typing import Any
 
 import numpy as np
-import yaml
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bilm_jax.io.paths import bundled
+from bilm_jax.io.documents import read_bundled
 
 
 def draw_published(losses: Axes, perplexities: Axes) -> list[tuple[Line2D, str]]:
     """Draws against tokens. Returns a line and a name for each, for the legend."""
-    curves, lines = yaml.safe_load((bundled("data") / "published-curves.yaml").read_text()), []
+    curves = read_bundled("published-curves.yaml")
+    lines = []
     for (name, points), marker in zip(curves["perplexity"].items(), itertools.cycle("x+1d*")):
         style: dict[str, Any] = {"color": "0.35", "linewidth": 0.7, "marker": marker}
         epochs, values = np.transpose(list(points.items()))

@@ -1,7 +1,9 @@
-"""Small JSON and YAML documents, parsed within limits that keep absurd ones cheap to refuse."""
+"""Small JSON and YAML documents. A user's are parsed within limits that keep absurd ones cheap."""
 
+import io
 import json
 import re
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +13,10 @@ from typing import Any
 from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLWarning
+from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
+
+from bilm_jax.io.paths import bundled
 
 YamlVersion = tuple[int, int]
 
@@ -49,6 +54,38 @@ def parse_yaml(text: str | bytes, version: YamlVersion = (1, 2)) -> Any:
             return yaml.load(text)
     except (YAMLError, *_LEAKED_ERRORS) as error:
         raise ValueError(str(error)) from None
+
+
+def read_bundled(name: str) -> Any:
+    """One of the package's own files in `data/`."""
+    return YAML(typ="safe", pure=True).load(bundled("data") / name)
+
+
+def yaml_text(content: object) -> str:
+    """Every string is quoted, since readers disagree on what a bare 1e-3, 08 or y means."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _QuotingRepresenter
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = sys.maxsize
+    text = io.StringIO()
+    yaml.dump(content, text)
+    return text.getvalue()
+
+
+class _QuotingRepresenter(SafeRepresenter):
+    def represent_key(self, key: Any) -> Any:
+        """A key of two or more letters stays bare, unless YAML 1.1 has it for a value."""
+        is_word = isinstance(key, str) and re.fullmatch(r"[a-zA-Z][\w./-]+", key)
+        if is_word and key.lower() not in ("yes", "no", "on", "off", "true", "false", "null"):
+            return self.represent_str(key)
+        return super().represent_key(key)
+
+    def represent_quoted(self, text: str) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"')
+
+
+_QuotingRepresenter.add_representer(str, _QuotingRepresenter.represent_quoted)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

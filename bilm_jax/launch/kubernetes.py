@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-import yaml
-
 from bilm_jax.errors import BilmError, Exit
+from bilm_jax.io.documents import parse_yaml, yaml_text
 from bilm_jax.launch.command import call, parse_environment, render
 from bilm_jax.launch.job import Flag, Job, Variables
 from bilm_jax.launch.pod_patch import Pod, patch_pod
@@ -25,15 +24,6 @@ _TOPOLOGY_AXES = {
     "tpu-v5p-slice": 3,
     "tpu-v6e-slice": 2,
 }
-
-
-class _QuotingDumper(yaml.SafeDumper):
-    """PyYAML leaves strings such as 1e-3, 08 and y bare, which kubectl reads as other types."""
-
-
-_QuotingDumper.add_representer(
-    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"')
-)
 
 
 class _TpuSlice(NamedTuple):
@@ -92,7 +82,7 @@ class KubernetesJob(Job):
         job["parallelism"] = self.hosts
         job["completions"] = self.hosts
         job["template"] = self._pod()
-        return yaml.dump(jobset, Dumper=_QuotingDumper, sort_keys=False, width=math.inf)
+        return yaml_text(jobset)
 
     def launch(self) -> int:
         print(call(["kubectl", "create", "--filename=-"], self.describe()))
@@ -170,7 +160,7 @@ class KubernetesJob(Job):
 
 
 def _template() -> dict[str, Any]:
-    return dict(yaml.safe_load(render("jobset.yaml")))
+    return dict(parse_yaml(render("jobset.yaml")))
 
 
 def _job_spec(jobset: dict[str, Any]) -> dict[str, Any]:

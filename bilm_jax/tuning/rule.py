@@ -5,9 +5,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
-from bilm_jax.io.paths import bundled
+from bilm_jax.io.documents import read_bundled
 from bilm_jax.tuning.search import Rates
 
 MEASUREMENTS_FILE = "learning-rates.yaml"
@@ -76,4 +75,4 @@ class Rule(NamedTuple):
 
 @cache
 def measured_rule() -> Rule:
-    return Rule.fit(yaml.safe_load((bundled("data") / MEASUREMENTS_FILE).read_text()))
+    return Rule.fit(read_bundled(MEASUREMENTS_FILE))

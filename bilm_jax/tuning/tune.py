@@ -5,12 +5,11 @@ import math
 import textwrap
 from dataclasses import dataclass
 
-import yaml
-
 from bilm_jax.config.keys import changes, nested
-from bilm_jax.config.loading import ConfigSource, Overrides, load_config, stated_keys
+from bilm_jax.config.loading import ConfigSource, Overrides, load_config, read_mapping, stated_keys
 from bilm_jax.config.schema import Config
 from bilm_jax.errors import BilmError
+from bilm_jax.io.documents import yaml_text
 from bilm_jax.io.manifests import digest
 from bilm_jax.io.paths import PathLike, exists, read_file, replace_file
 from bilm_jax.training.policy import RunState
@@ -105,18 +104,23 @@ def _write_result(
         f"steps, they become {tuned.dense:g} and {tuned.softmax:g}."
     )
     comment = textwrap.fill(summary, 100, initial_indent="# ", subsequent_indent="# ")
-    content = f"{comment}\n{yaml.safe_dump(base | nested(settings), sort_keys=False)}"
+    content = f"{comment}\n{yaml_text(base | nested(settings))}"
     path = folder / RESULT_FILE
-    if exists(path):
-        written, _, seal = read_file(path).decode(errors="replace").partition(_SEAL)
-        if written != content and seal.strip() != _seal_of(written):
-            raise BilmError(
-                f"{path} has been edited, so it was not replaced. Move it away, and run the same "
-                f"command. {summary}"
-            )
+    is_the_users = exists(path) and not _is_sealed(read_file(path).decode(errors="replace"))
+    if is_the_users and read_mapping(path) != base | nested(settings):
+        raise BilmError(
+            f"{path} has been edited, so it was not replaced. Move it away, and run the same "
+            f"command. {summary}"
+        )
     replace_file(folder / "trials.png", draw_trials(perplexities, best, trials.steps))
-    replace_file(path, f"{content}{_SEAL}{_seal_of(content)}\n".encode())
+    if not is_the_users:
+        replace_file(path, f"{content}{_SEAL}{_seal_of(content)}\n".encode())
     log.info(f"{summary} Wrote {path} and trials.png.")
+
+
+def _is_sealed(text: str) -> bool:
+    content, _, seal = text.partition(_SEAL)
+    return seal.strip() == _seal_of(content)
 
 
 def _seal_of(content: str) -> str:

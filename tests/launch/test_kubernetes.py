@@ -1,5 +1,7 @@
 """The JobSet that `launch kubernetes` submits."""
 
+import itertools
+
 import pytest
 import yaml
 
@@ -59,7 +61,12 @@ def test_every_string_is_quoted(bilm):
     """kubectl reads YAML 1.1 otherwise than PyYAML, and would take these for other types."""
     values = "1e-3", "1234e56", "08", "y"
     printed = bilm(*GPU_PODS, *(f"--env=V{i}={x}" for i, x in enumerate(values)), *TRAIN).out
-    scalars = [token for token in yaml.scan(printed) if isinstance(token, yaml.ScalarToken)]
+    tokens = itertools.pairwise(yaml.scan(printed))
+    scalars = [
+        token
+        for before, token in tokens
+        if isinstance(token, yaml.ScalarToken) and not isinstance(before, yaml.KeyToken)
+    ]
     assert set(values) <= {token.value for token in scalars if token.style == '"'}
     assert all(x.value.isdecimal() or x.value == "true" for x in scalars if x.plain)
 
