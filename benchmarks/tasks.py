@@ -20,6 +20,7 @@ import numpy as np
 
 import bilm_jax
 from bilm_jax.runtime.devices import use_compilation_cache
+from bilm_jax.text.reader import ReadOptions
 
 MODES = "none", "frozen"
 RESAMPLES = 1000
@@ -90,7 +91,9 @@ def with_interval(scores, sign=""):
 
 def table_row(task, data, folders, costs):
     """`folders` and `costs` have, for each mode, an entry for each seed."""
-    examples = bilm_jax.load_task(folders["none"][0]).read(SETS[task].paths(data)[2])
+    examples = (
+        bilm_jax.load_task(folders["none"][0]).reader(ReadOptions()).read(SETS[task].paths(data)[2])
+    )
     scores = {
         mode: np.array([resampled_scores(bilm_jax.load_task(x), examples) for x in folders[mode]])
         for mode in MODES

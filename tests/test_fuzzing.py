@@ -6,11 +6,14 @@ import random
 import pytest
 
 from bilm_jax import load_config
-from bilm_jax.analysis.senses import read_senses
+from bilm_jax.analysis.senses import SenseReader
 from bilm_jax.errors import BilmError
 from bilm_jax.io.paths import bundled
-from bilm_jax.tasks.readers.columns import Columns
-from bilm_jax.tasks.readers.tables import read_labelled
+from bilm_jax.tasks.readers.documents import DocumentReader
+from bilm_jax.tasks.readers.propositions import PropositionReader
+from bilm_jax.tasks.readers.squad import QuestionReader
+from bilm_jax.tasks.readers.tables import ClassifyReader, PairReader
+from bilm_jax.tasks.readers.tagged import TagReader
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import file_source
 from bilm_jax.text.tokenizers import Tokenizer
@@ -34,8 +37,17 @@ def mangled(rng, content):
 
 
 def labelled(path, rng):
-    columns = (rng.choice([None, None, None, "1", "2", "3", "label"]) for _ in range(2))
-    return read_labelled([path, path], Columns(rng.random() < 0.5, *columns), Tokenizer())
+    text, label = (rng.choice([None, None, None, "1", "2", "3", "label"]) for _ in range(2))
+    options = ReadOptions(skip_bad_rows=rng.random() < 0.3)
+    reader = rng.choice([ClassifyReader, TagReader, PairReader])(Tokenizer(), options, text, label)
+    _, reader = reader.read_training([file_source(path, options)])
+    return reader.read(path), list(reader.read_inputs(path))
+
+
+def any_task(path, rng):
+    kind = rng.choice([TagReader, PairReader, QuestionReader, PropositionReader, DocumentReader])
+    reader = kind(options=ReadOptions(skip_bad_rows=rng.random() < 0.5))
+    return list(rng.choice([reader.read, reader.read_inputs])(path))
 
 
 def records(path, rng):
@@ -44,8 +56,12 @@ def records(path, rng):
 
 PARSERS = {
     "labelled": (labelled, [*INPUTS.glob("labelled/*"), *INPUTS.glob("tokens/*")]),
-    "senses": (lambda path, rng: read_senses(path), [tiny.FIXTURES / "senses.tsv"]),
-    "records": (records, [*INPUTS.glob("text.*"), *INPUTS.glob("[lt]*/*")]),
+    "tasks": (any_task, [*INPUTS.glob("misread/*.*"), *INPUTS.glob("reported/*")]),
+    "senses": (lambda path, rng: SenseReader().read(path), [tiny.FIXTURES / "senses.tsv"]),
+    "records": (
+        records,
+        [*INPUTS.glob("text.*"), *INPUTS.glob("misread/*.*"), *INPUTS.glob("[lt]*/*")],
+    ),
     "vocabulary": (lambda path, rng: read_word_list(path), [*INPUTS.rglob("vocab-*")]),
     "config": (
         lambda path, rng: load_config(path),

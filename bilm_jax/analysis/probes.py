@@ -17,7 +17,7 @@ from tqdm import tqdm
 from bilm_jax.analysis.senses import SenseUse
 from bilm_jax.analysis.subjects import Subject
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.readers.tables import Example
+from bilm_jax.tasks.readers.tagged import TaggedWords
 
 _MOST_ITERATIONS = 300
 _TIED = 1e-5  # cosines this close differ only by rounding
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def probe_tags(
-    model: Subject, train: Sequence[Example], test: Sequence[Example], seed: int = 0
+    model: Subject, train: Sequence[TaggedWords], test: Sequence[TaggedWords], seed: int = 0
 ) -> dict[str, Any]:
     """The object that `bilm probe pos --json` prints."""
     tags, truth = (np.concatenate([e.labels for e in part]) for part in (train, test))

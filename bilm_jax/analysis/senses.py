@@ -1,12 +1,14 @@
 """Files of word senses, each with a sentence that uses it."""
 
 import re
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
-from bilm_jax.errors import BilmError
-from bilm_jax.io.paths import PathLike
-from bilm_jax.tasks.raw_text import check_tokens
-from bilm_jax.tasks.readers.layouts import read_table
+from bilm_jax.tasks.raw_text import as_text, check_tokens
+from bilm_jax.tasks.readers.reader import Reader
+from bilm_jax.text.reading.columns import Names, each_alone
+from bilm_jax.text.reading.table import BadRowError, Record, Table
 
 
 class SenseUse(NamedTuple):
@@ -22,23 +24,32 @@ class SenseUse(NamedTuple):
         return f"{lemma}%{rest[:1].replace('5', '3')}" if re.match(r"[1-5]:", rest) else lemma
 
 
-def read_senses(path: PathLike, encoding: str = "utf-8") -> list[SenseUse]:
+class SenseReader(Reader[SenseUse]):
     """A sense (`lemma%...`), the index of its word from 0, and the tokenized sentence."""
 
-    def is_header(cells: list[str]) -> bool:
-        return len(cells) == 3 and all(re.fullmatch(r"[^\W\d][\w ]*", cell) for cell in cells)
+    text_names = each_alone("sentence text")
+    label_names = each_alone("sense label key")
 
-    table, uses = read_table(path, encoding, by_word=False, is_header=is_header), []
-    sentences: dict[str, tuple[str, ...]] = {}
-    for row in (row for row in table.rows if row.cells):
-        cells = row.cells
-        if len(cells) != 3 or "%" not in cells[0] or not re.fullmatch(r"\d{1,9}", cells[1]):
-            raise table.malformed(row, "expected lemma%sense, a word's index and a sentence")
-        words = sentences.setdefault(cells[2], tuple(cells[2].split()))
-        if int(cells[1]) >= len(words):
-            raise table.malformed(row, f"the index is past the sentence's {len(words)} words")
-        check_tokens(words, table.where(row))
-        uses.append(SenseUse(cells[0], int(cells[1]), words))
-    if not uses:
-        raise BilmError(f"{table.name} has no examples.")
-    return uses
+    def columns(self, table: Table) -> Names:
+        if len(table.columns) != 3:
+            table.refuse("that is not three", "Give a sense, a word's index and a sentence")
+        text_role, sense_role = self.schema.roles
+        (sentence,) = text_role.find(table) or table.columns[-1:]
+        (sense,) = sense_role.find(table) or table.columns[:1]
+        return sentence, sense
+
+    def examples(self, table: Table, columns: Names) -> Iterator[SenseUse | None]:
+        index = next(column for column in table.columns if column not in columns)
+        split = cache(lambda sentence: tuple(self.splitter.tokenize(as_text(sentence))))
+
+        def read(record: Record) -> SenseUse:
+            sentence, sense, position = map(record.text, (*columns, index))
+            if "%" not in sense or not re.fullmatch(r"\d{1,9}", position):
+                raise BadRowError("expected lemma%sense, a word's index and a sentence")
+            words = split(sentence)
+            check_tokens(words)
+            if int(position) >= len(words):
+                raise BadRowError(f"the index is past the sentence's {len(words)} words")
+            return SenseUse(sense, int(position), words)
+
+        return table.convert(table.kept(table.columns), read)

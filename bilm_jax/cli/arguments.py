@@ -57,11 +57,6 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def encoding(arguments: argparse.Namespace) -> str:
-    """Refuses one that is not known."""
-    return ReadOptions(arguments.encoding).encoding
-
-
 def add_columns(parser: argparse.ArgumentParser) -> None:
     for column in ("text", "label"):
         parser.add_argument(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import bilm_jax
 from bilm_jax.cli import arguments as shared
 from bilm_jax.errors import BilmError
+from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import Tokenizer
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("--test", required=True, metavar="FILE", help="to score it on")
     shared.add_seed(parser, "of the untrained model")
     shared.add_columns(parser)
-    shared.add_encoding(parser)
+    shared.add_file_flags(parser)
     shared.add_json(parser)
 
     parser = shared.add_command(commands, "analyze", _analyze, "measure how contextual layers are")
@@ -63,19 +64,19 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _probe(arguments: argparse.Namespace) -> None:
     from bilm_jax.analysis.probes import probe_senses, probe_tags
-    from bilm_jax.analysis.senses import read_senses
-    from bilm_jax.tasks.readers.columns import Columns
-    from bilm_jax.tasks.readers.tables import read_labelled
+    from bilm_jax.analysis.senses import SenseReader
+    from bilm_jax.tasks.readers.tagged import TagReader
 
-    tags, encoding = arguments.probe == "pos", shared.encoding(arguments)
-    files = arguments.train, arguments.test
-    if tags:
-        columns = Columns(True, arguments.text_column, arguments.label_column)
-        tagged = read_labelled(files, columns, Tokenizer(), encoding)
-        result = probe_tags(_subject(arguments), tagged[0], tagged[1], arguments.seed)
-    else:
-        uses = [read_senses(file, encoding) for file in files]
-        result = probe_senses(_subject(arguments), uses[0], uses[1], arguments.seed)
+    tags = arguments.probe == "pos"
+    reader: Any = (TagReader if tags else SenseReader)(
+        options=ReadOptions(**shared.reading_flags(arguments)),
+        text_column=arguments.text_column,
+        label_column=arguments.label_column,
+    )
+    train, reader = reader.read_training(shared.sources([arguments.train], arguments))
+    test = reader.read(arguments.test)
+    probe: Any = probe_tags if tags else probe_senses
+    result = probe(_subject(arguments), train, test, arguments.seed)
     lines = ["Layer  Accuracy  Untrained"]
     lines += [
         "{layer:5}  {accuracy:8.1%}  {untrained_accuracy:9.1%}".format(**layer)

@@ -28,7 +28,7 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_model(parser, optional=True)
     summaries = "; ".join(f"{name}: {summary}" for name, summary in TASKS.items())
     add("--task", required=True, choices=list(TASKS), help=summaries)
-    add("--train", required=True, metavar="FILE")
+    add("--train", required=True, metavar="FILE", help="a file, folder, glob or hf:// dataset")
     add("--valid", type=_file_or_fraction, metavar="FILE|X",
         help="chooses the best epoch: a file, or a fraction of --train such as 0.1")  # fmt: skip
     add("--test", metavar="FILE", help="scored once, at the end")
@@ -45,7 +45,7 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_seed(parser, "of the weights, the order, dropout and --examples")
     shared.add_columns(parser)
     add("--tag-names", metavar="O,B-PER,...", help="in order, for tags that are stored as integers")
-    shared.add_encoding(parser)
+    shared.add_file_flags(parser)
     shared.add_json(parser)
 
     parser = shared.add_command(commands, "predict", _predict, "run a task model on raw text")
@@ -60,7 +60,7 @@ def add_commands(commands: "shared.Commands") -> None:
     parser.add_argument("task_model", metavar="DIR", help="made by `bilm finetune`")
     parser.add_argument("file", metavar="FILE", help="labelled as for `bilm finetune`")
     shared.add_columns(parser)
-    shared.add_encoding(parser)
+    shared.add_file_flags(parser)
     shared.add_json(parser)
 
 
@@ -83,16 +83,16 @@ def _file_or_fraction(text: str) -> str | float:
 
 def _finetune(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
-    files = "train", "valid", "test", "out", "encoding", "text_column", "label_column", "tag_names"
+    files = "train", "valid", "test", "out", "text_column", "label_column", "tag_names"
     model = "step", "options", "tokenizer", "task", "mode", "mix_output", "top_layer", "mix_l2"
     training = "examples", "epochs", "batch", "learning_rate", "seed"
-    options = shared.options(arguments, *files, *model, *training)
+    options = shared.options(arguments, *files, *model, *training) | shared.reading_flags(arguments)
     result = bilm_jax.finetune(arguments.model, **options)
     lines = [f"Wrote the model of epoch {result.epoch} to {arguments.out}"]
     for scores, name in ((result.valid, "Validation"), (result.test, "Test")):
         if scores:
             lines.append(f"{name}: {_percentages(scores)}")
-    lines += _by_type(result.test_by_type or {})
+    lines += _by_type(result.test_by_type or {}) + _definition(result.definition)
     for mix, place in zip(result.mixes, ("input", "output"), strict=False):
         weights = ", ".join(f"{weight:.2f}" for weight in mix.weights)
         lines.append(f"Layer weights at the {place}: {weights}, times {mix.gamma:.2f}")
@@ -101,9 +101,12 @@ def _finetune(arguments: argparse.Namespace) -> None:
 
 def _assess(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
-    options = shared.options(arguments, "encoding", "text_column", "label_column")
+    options = shared.options(arguments, "text_column", "label_column") | shared.reading_flags(
+        arguments
+    )
     result = bilm_jax.load_task(arguments.task_model).evaluate(arguments.file, **options)
     lines = [_percentages(result.overall), *_by_type(result.by_type)]
+    lines += _definition(result.definition)
     shared.show(arguments, result._asdict(), "\n".join(lines))
 
 
@@ -122,11 +125,15 @@ def _by_type(scores: dict[str, dict[str, float]]) -> list[str]:
     return [f"  {name} ({own['count']:,}): {_percentages(own)}" for name, own in scores.items()]
 
 
+def _definition(definition: str | None) -> list[str]:
+    return [f"Scored as in {definition}."] if definition else []
+
+
 def _predict(arguments: argparse.Namespace) -> None:
-    options = ReadOptions(arguments.encoding, arguments.text_field)
+    options = ReadOptions(**shared.reading_flags(arguments))
     use_compilation_cache()
     model = bilm_jax.load_task(arguments.task_model)
     task = model.task
-    inputs = task.read_inputs(arguments.text, options)
+    inputs = model.reader(options).read_inputs(arguments.text)
     for prediction in model.predict(inputs, tokenizer=arguments.tokenizer):
         print(json.dumps(task.as_json(prediction)) if arguments.json else task.as_text(prediction))

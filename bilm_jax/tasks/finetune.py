@@ -27,12 +27,14 @@ from bilm_jax.runtime.devices import keep_freed_memory
 from bilm_jax.tasks import lora
 from bilm_jax.tasks.fit import TrainingOptions, first_progress, fit
 from bilm_jax.tasks.kinds import task_named
+from bilm_jax.tasks.readers.reader import Reader
 from bilm_jax.tasks.resuming import Checkpoint
 from bilm_jax.tasks.scorers.counts import Scores
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Reading, Task
+from bilm_jax.tasks.task import Task
 from bilm_jax.tasks.task_model import MANIFEST, Mix, TaskModel, warn_of_labels_never_predicted
-from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.reader import Format, ReadOptions
+from bilm_jax.text.sources import Texts, find_sources
 from bilm_jax.text.tokenizers import Tokenizer
 
 Mode = Literal["frozen", "lora", "full", "none"]
@@ -66,16 +68,18 @@ class FinetuneResult:
     seed: int
     test_by_type: dict[str, Scores] | None = None
     """The test file's scores for each label, type of span or role."""
+    definition: str | None = None
+    """For `coref`, which benchmark's rules gave the last of those scores."""
 
 
 def finetune(
     model: PathLike | None,
     *,
     task: str,
-    train: PathLike,
+    train: Texts,
     out: PathLike,
-    valid: PathLike | float | None = None,
-    test: PathLike | None = None,
+    valid: Texts | float | None = None,
+    test: Texts | None = None,
     step: int | str | None = None,
     options: PathLike | None = None,
     tokenizer: WordTokenizer | None = None,
@@ -92,19 +96,21 @@ def finetune(
     text_column: str | int | None = None,
     label_column: str | int | None = None,
     tag_names: Sequence[str] | None = None,
+    input_format: Format | None = None,
+    skip_bad_rows: bool = False,
 ) -> FinetuneResult:
     """Trains a model of one task on labelled files, and writes it to the new folder `out`.
 
     `model`, `step`, `options` and `tokenizer` are as for `load`. The other arguments are the flags
-    of `bilm finetune`; `valid` is a file, or the fraction of `train` to hold out. After an
+    of `bilm finetune`; `train`, `valid` and `test` are each a file, a folder, a glob or an
+    iterable of records, and `valid` may also be the fraction of `train` to hold out. After an
     interruption, the same call goes on from the last whole epoch.
 
     >>> result = bilm_jax.finetune("exports/mini", task="tag", train="train.conll", out="tagger")
     """
     kind = task_named(task)
     fraction = _fraction(valid)
-    files = _files(train=train, valid=None if fraction else valid, test=test)
-    require_paths(train=train, out=out)
+    require_paths(out=out)
     require_choice("mode", mode, get_args(Mode))
     require_choice("tokenizer", tokenizer, (None, *get_args(WordTokenizer)))
     require_positive(examples=examples, epochs=epochs, batch=batch, learning_rate=learning_rate)
@@ -118,29 +124,27 @@ def finetune(
         keep_freed_memory()
 
     source = _open_source(model, mode, step, options, tokenizer)
-    reading = Reading(
-        source.tokenizer if source else Tokenizer(tokenizer or "whitespace"),
-        tokenizer or kind.splitter,
-        ReadOptions(encoding).encoding,
-        text_column,
-        label_column,
-        _tag_names(tag_names),
-    )
+    own_tokenizer = source.tokenizer if source else Tokenizer(tokenizer or "whitespace")
     bilm = _bilm_for(mode, source)
-    spec = _first_spec(task, reading, bilm, mode, mix_output, top_layer)
-    parts = dict(zip(files, kind.read(list(files.values()), reading), strict=True))
+    spec = _first_spec(task, bilm, mode, mix_output=mix_output, top_layer=top_layer)
+    spec = replace(spec, splitter=tokenizer or kind.splitter, tag_names=_tag_names(tag_names))
+    reading = ReadOptions(encoding, input_format=input_format, skip_bad_rows=skip_bad_rows)
+    reader = kind.reader_for(spec, own_tokenizer, reading)
+    reader = replace(reader, text_column=text_column, label_column=label_column)
+    parts, reader = _read(reader, train, valid=None if fraction else valid, test=test)
+    spec = replace(spec, columns=reader.trained)
     if fraction:
-        parts |= _hold_out(kind(spec, reading.tokenizer), parts["train"], fraction)
+        parts |= _hold_out(kind(spec, own_tokenizer), parts["train"], fraction)
     if examples and examples < len(parts["train"]):
         parts["train"] = random.Random(seed).sample(parts["train"], examples)
     if len(parts) == 1:
         log.warning("Nothing will be scored. For a score, add --valid FILE, or --valid 0.1.")
 
-    specified = kind(kind.specify(spec, parts["train"]), reading.tokenizer)
+    specified = kind(kind.specify(spec, parts["train"]), own_tokenizer)
     training = TrainingOptions(mode == "full", epochs, batch, learning_rate, mix_l2, seed)
     start = first_progress(_untrained(specified, bilm, parts["train"], seed), training)
     inputs = [training, parts["train"], parts.get("valid")]
-    checkpoint = Checkpoint(out, start, inputs, training.tune_bilm)
+    checkpoint = Checkpoint(out, start, inputs, tunes_bilm=training.tune_bilm)
 
     with new_folder(out, MANIFEST) as folder:
         best = fit(checkpoint, parts["train"], parts.get("valid", []), training)
@@ -160,6 +164,7 @@ def finetune(
             examples=len(parts["train"]),
             seed=seed,
             test_by_type=tested.by_type if tested else None,
+            definition=scored.definition if scored else None,
         )
         best.model.save(folder, asdict(result))
     checkpoint.remove()
@@ -174,10 +179,17 @@ def _fraction(valid: object) -> float | None:
     return float(valid)
 
 
-def _files(**named: Any) -> dict[str, PathLike]:
-    files = {name: path for name, path in named.items() if path is not None}
-    require_paths(**files)
-    return {name: path for name, path in files.items() if path or name == "train"}
+def _read(reader: Reader, train: Texts, **scored: Any) -> tuple[dict[str, list[Any]], Reader]:
+    """The training file settles the columns and the labels, so it is read first."""
+    given = {name: x for name, x in scored.items() if x is not None and not _is_empty_name(x)}
+    held = {name: find_sources(x, reader.options) for name, x in given.items()}
+    examples, reader = reader.read_training(find_sources(train, reader.options))
+    others = {name: reader.read_training(sources)[0] for name, sources in held.items()}
+    return {"train": examples} | others, reader
+
+
+def _is_empty_name(value: object) -> bool:
+    return isinstance(value, str) and not value
 
 
 def _tag_names(names: Sequence[str] | None) -> tuple[str, ...]:
@@ -227,25 +239,11 @@ def _bilm_for(mode: Mode, source: StoredModel | None) -> StoredModel | None:
 
 
 def _first_spec(
-    task: str,
-    reading: Reading,
-    bilm: StoredModel | None,
-    mode: Mode,
-    mix_output: bool,
-    top_layer: bool,
+    task: str, bilm: StoredModel | None, mode: Mode, *, mix_output: bool, top_layer: bool
 ) -> TaskSpec:
-    """All that does not depend on the examples."""
-    spec = TaskSpec(
-        task,
-        labels=(),
-        words=(),
-        mixes=0,
-        layers=0,
-        dim=0,
-        cells=task_named(task).cells,
-        splitter=reading.splitter,
-        tag_names=reading.tag_names,
-    )
+    """All of the network that does not depend on the examples."""
+    cells = task_named(task).cells
+    spec = TaskSpec(task, labels=(), words=(), mixes=0, layers=0, dim=0, cells=cells)
     if not bilm:
         return replace(spec, spelling=True)
     return replace(

@@ -1,6 +1,5 @@
 """What `TaskModel.predict` yields."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,17 +26,13 @@ class Classified(NamedTuple):
     probabilities: dict[str, float]
 
 
-class _TokensAndTags(NamedTuple):
-    tokens: list[str]
-    tags: list[str]
-
-
-class Tagged(_TokensAndTags):
-    """The prediction of `tag`. As a tuple, it is `(tokens, tags)`."""
+@dataclass(frozen=True)
+class Tagged:
+    """The prediction of `tag`."""
 
     tokens: list[str]
     tags: list[str]
-    spans: Sequence[Span] = ()
+    spans: list[Span]
     """What the tags mark. If they mark no spans, each word is one."""
 
 

@@ -3,15 +3,16 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bilm_jax.errors import BilmError
 from bilm_jax.tasks.predictions import Span
+from bilm_jax.text.reading.table import BadRowError
 from bilm_jax.text.tokenizers import Tokenizer, Tokens
 
 MAX_TASK_TOKENS = 5_000  # in one text of an example
+MAX_TEXT_CHARACTERS = 2_000_000
 
 
 class SplitText(NamedTuple):
@@ -51,28 +52,26 @@ def is_list(item: object) -> bool:
     return isinstance(item, Sequence) and not isinstance(item, str | bytes)
 
 
-def as_text(item: object, where: str) -> str:
+def as_text(item: Any) -> str:
     """A list of tokens becomes `Tokens`, which no splitter changes."""
-    if isinstance(item, str):
-        return item
-    if not is_list(item):
-        raise BilmError(
-            f"{where} is a {type(item).__name__}, where a string or a list of tokens belongs."
-        )
-    tokens = list(item)  # type: ignore[call-overload]
-    for token in tokens:
-        if not isinstance(token, str) or not token:
-            raise BilmError(f"{where} has {token!r:.60} where a token belongs.")
-    return Tokens.of(list(map(str, tokens)))
+    if is_list(item):
+        for token in item:
+            if not isinstance(token, str) or not token:
+                raise BadRowError(f"it has {token!r:.60} where a token belongs")
+        item = Tokens.of(list(map(str, item)))
+    if not isinstance(item, str):
+        raise BadRowError(f"it is a {type(item).__name__}, and not a string or a list of tokens")
+    if len(item) > MAX_TEXT_CHARACTERS:  # splitting it, to count its tokens, would take long
+        raise BadRowError(f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters")
+    return item
 
 
-def as_two_texts(item: object, where: str, names: str) -> tuple[str, str]:
-    parts = list(item) if is_list(item) else []  # type: ignore[call-overload]
-    if len(parts) != 2:
-        raise BilmError(f"{where} must be two texts, as ({names}), but is {item!r:.60}.")
-    return as_text(parts[0], where), as_text(parts[1], where)
+def as_two_texts(item: Any, names: str) -> tuple[str, str]:
+    if not is_list(item) or len(item) != 2:
+        raise BadRowError(f"it must be two texts, as ({names}), but is {item!r:.60}")
+    return as_text(item[0]), as_text(item[1])
 
 
-def check_tokens(tokens: Sequence[str], where: str, limit: int = MAX_TASK_TOKENS) -> None:
+def check_tokens(tokens: Sequence[str], limit: int = MAX_TASK_TOKENS) -> None:
     if len(tokens) > limit:
-        raise BilmError(f"{where}: the example is over the limit of {limit:,} tokens.")
+        raise BadRowError(f"the text is over the limit of {limit:,} tokens")

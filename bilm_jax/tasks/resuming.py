@@ -2,18 +2,21 @@
 
 import json
 import logging
-import zipfile
 import zlib
 from dataclasses import asdict, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import safetensors.numpy
+from jax.tree_util import keystr
 from jaxtyping import PyTree
+from safetensors import SafetensorError
 
+from bilm_jax.formats.stored_model import Arrays
 from bilm_jax.io.cache import cache_folder
 from bilm_jax.io.manifests import digest
-from bilm_jax.io.paths import PathLike, locate
+from bilm_jax.io.paths import PathLike, locate, replace_file
 from bilm_jax.tasks.scorers.counts import Assessment
 from bilm_jax.tasks.task_model import TaskModel
 
@@ -37,8 +40,8 @@ class Best(NamedTuple):
 class Checkpoint:
     """One file for each `out`. It is used only by a job with the same start and `inputs`."""
 
-    def __init__(self, out: PathLike, start: Progress, inputs: object, tunes_bilm: bool) -> None:
-        self._path = cache_folder("finetune") / f"{digest(str(locate(out)))[:16]}.npz"
+    def __init__(self, out: PathLike, start: Progress, inputs: object, *, tunes_bilm: bool) -> None:
+        self._path = cache_folder("finetune") / f"{digest(str(locate(out)))[:16]}.safetensors"
         self._start = start
         self._tunes_bilm = tunes_bilm
         model = start.model
@@ -46,40 +49,49 @@ class Checkpoint:
         self._job = digest([inputs, asdict(model.spec), [zlib.crc32(x.tobytes()) for x in arrays]])
 
     def save(self, latest: Progress, best: Best) -> None:
-        about = json.dumps([self._job, latest.epoch, latest.first_loss, best.epoch, best.valid])
-        draft = self._path.with_suffix(".draft")
+        leaves = jax.tree.leaves_with_path(self._arrays(latest, best.model))
+        arrays = {keystr(path): np.asarray(x, order="C") for path, x in leaves}
+        about = [self._job, latest.epoch, latest.first_loss, best.epoch, best.valid]
+        metadata = {"about": json.dumps(about), "checksum": _checksum(about, arrays)}
         try:
-            with draft.open("wb") as file:
-                np.savez(file, *jax.tree.leaves(self._arrays(latest, best.model)), about=about)
+            replace_file(locate(self._path), safetensors.numpy.save(arrays, metadata))
         except OSError as error:
-            draft.unlink(missing_ok=True)
             cause = f"{error.strerror}. Each epoch is kept in the cache, which BILM_CACHE can move"
             raise OSError(error.errno, cause, str(self._path.parent)) from None
-        draft.replace(self._path)
 
     def restore(self) -> tuple[Progress, Best]:
         """Gives the start itself if there is nothing to resume."""
-        try:
-            with self._path.open("rb") as file, np.load(file) as stored:
-                job, *about = json.loads(str(stored["about"]))
-                if job == self._job:
-                    return self._restored(stored, *about)
-            log.warning("An unfinished job for this --out had other inputs, so this starts anew.")
-        except FileNotFoundError:
-            pass
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
-            log.warning(f"{self._path} is damaged, so this job starts anew.")
+        if self._path.exists():
+            stored = self._load()
+            if stored is None:
+                log.warning(f"{self._path} is damaged, so this job starts anew.")
+            elif stored[0][0] != self._job:
+                log.warning(
+                    "An unfinished job for this --out had other inputs, so this starts anew."
+                )
+            else:
+                about, arrays = stored
+                return self._restored(arrays, *about[1:])
         return self._start, Best(0, self._start.model, None)
+
+    def _load(self) -> tuple[list[Any], Arrays] | None:
+        try:
+            with safetensors.safe_open(self._path, "numpy") as file:
+                metadata = file.metadata() or {}
+            about = json.loads(metadata["about"])
+            arrays = safetensors.numpy.load_file(self._path)
+        except (SafetensorError, KeyError, json.JSONDecodeError):
+            return None
+        return (about, arrays) if metadata.get("checksum") == _checksum(about, arrays) else None
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
 
     def _restored(
-        self, stored: PyTree, epoch: int, first_loss: float, best_epoch: int, valid: list | None
+        self, stored: Arrays, epoch: int, first_loss: float, best_epoch: int, valid: list | None
     ) -> tuple[Progress, Best]:
-        blanks, structure = jax.tree.flatten(self._arrays(self._start, self._start.model))
-        leaves = [stored[f"arr_{i}"] for i in range(len(blanks))]
-        optimizer, latest, best = jax.tree.unflatten(structure, leaves)
+        blanks = self._arrays(self._start, self._start.model)
+        optimizer, latest, best = jax.tree.map_with_path(lambda x, _: stored[keystr(x)], blanks)
         log.info(f"Resuming after epoch {epoch}")
         return (
             Progress(epoch, self._model(*latest), optimizer, first_loss),
@@ -98,3 +110,7 @@ class Checkpoint:
         if bilm and tuned:
             bilm = replace(bilm, weights=tuned)
         return replace(self._start.model, weights=weights, bilm=bilm)
+
+
+def _checksum(about: list[Any], arrays: Arrays) -> str:
+    return digest([about, {name: zlib.crc32(x.tobytes()) for name, x in arrays.items()}])

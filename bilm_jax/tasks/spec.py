@@ -1,10 +1,11 @@
 """What a task model's manifest says of its network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from bilm_jax.config.schema import Depth, Natural, Width
 from bilm_jax.runs.opening import WordTokenizer
+from bilm_jax.tasks.readers.reader import TrainedColumns
 from bilm_jax.tasks.schemes import Scheme
 
 NO_WORD = 0
@@ -39,6 +40,7 @@ class TaskSpec:
     """The names of tags that files hold as integers."""
     singletons: bool = False
     """Whether an entity may have only one mention."""
+    columns: TrainedColumns = field(default_factory=TrainedColumns)
 
     @cached_property
     def word_ids(self) -> dict[str, int]:

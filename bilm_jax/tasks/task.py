@@ -1,8 +1,7 @@
 """What a kind of task must say. Training, saving and the commands know nothing else of it."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -11,7 +10,6 @@ from jaxtyping import Array, Float, PyTree
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.io.paths import PathLike
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.runs.opening import WordTokenizer
 from bilm_jax.tasks import batches
@@ -19,10 +17,10 @@ from bilm_jax.tasks.batches import Bucket, Instance
 from bilm_jax.tasks.embedder import Embedder
 from bilm_jax.tasks.layers.forward import Forward
 from bilm_jax.tasks.layers.text_encoder import Text
+from bilm_jax.tasks.readers.reader import Reader
 from bilm_jax.tasks.scorers.counts import Assessment, Counts
 from bilm_jax.tasks.spec import TaskSpec
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sources import find_sources, read_all
 from bilm_jax.text.tokenizers import Tokenizer
 
 Example = TypeVar("Example")
@@ -34,19 +32,6 @@ Prediction = TypeVar("Prediction")
 Outputs = list[Any]
 """The network's output for each instance of one example."""
 Run = Callable[[Sequence[Example]], list[Outputs]]
-
-
-class Reading(NamedTuple):
-    """How labelled files are to be read."""
-
-    tokenizer: Tokenizer
-    splitter: WordTokenizer | None
-    encoding: str
-    text_column: str | int | None
-    label_column: str | int | None
-    tag_names: tuple[str, ...] = ()
-    known_labels: tuple[str, ...] = ()
-    """Those of a trained model. If there are none, the first file is for training."""
 
 
 class Batch(NamedTuple):
@@ -64,6 +49,7 @@ class Task(ABC, Generic[Example, Input, Prediction]):
     spec: TaskSpec
     tokenizer: Tokenizer
 
+    reader: ClassVar[type[Reader]]
     epochs: ClassVar[int] = 6
     cells: ClassVar[int] = 128
     """Of each direction of each BiLSTM."""
@@ -75,11 +61,6 @@ class Task(ABC, Generic[Example, Input, Prediction]):
     """Which of `text_column`, `label_column` and `tag_names` apply."""
     inputs_at_once: ClassVar[int] = 4096
     """How many `predict` reads before it yields any."""
-
-    @classmethod
-    @abstractmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Example]]:
-        """Returns each file's examples. No file is without any, and no text is empty."""
 
     @classmethod
     def specify(cls, spec: TaskSpec, train: Sequence[Example]) -> TaskSpec:
@@ -140,13 +121,9 @@ class Task(ABC, Generic[Example, Input, Prediction]):
     def score(self, counts: Counts) -> Assessment:
         """Takes the sum of the examples' counts."""
 
-    @classmethod
-    def read_inputs(cls, text: str, options: ReadOptions) -> Iterator[Any]:
-        """What `bilm predict` passes to `predict`, from its TEXT."""
-        return itertools.chain.from_iterable(read_all(find_sources([text], options)))
-
     @abstractmethod
-    def parse(self, item: object, splitter: Tokenizer, where: str) -> Input: ...
+    def parse(self, item: object, splitter: Tokenizer) -> Input:
+        """Raises `BadRowError` for an input that cannot be used."""
 
     @abstractmethod
     def predict(self, inputs: list[Input], run: Run[Example], weights: Arrays) -> list[Prediction]:
@@ -164,6 +141,17 @@ class Task(ABC, Generic[Example, Input, Prediction]):
         if tokenizer.kind != "sentencepiece":
             return replace(tokenizer, kind=name or tokenizer.kind)
         return Tokenizer(name or "whitespace") if cls.by_word else tokenizer
+
+    @classmethod
+    def reader_for(cls, spec: TaskSpec, tokenizer: Tokenizer, options: ReadOptions) -> Reader:
+        """Reads files as the training file was read, as far as `spec` knows that yet."""
+        return cls.reader(
+            cls.word_splitter(tokenizer, spec.splitter),
+            options,
+            tag_names=spec.tag_names,
+            known_labels=spec.labels,
+            trained=spec.columns,
+        )
 
     @classmethod
     def refuse_other_flags(cls, name: str, **flags: object) -> None:

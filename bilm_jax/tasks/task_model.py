@@ -1,6 +1,7 @@
 """A trained task model: predicting with it, and its folder."""
 
 import itertools
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,19 +9,20 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NotRequired, get_args
 
 import jax
 from jaxtyping import PyTree
 from typing_extensions import TypedDict
 
 from bilm_jax.errors import BilmError, DamagedError, require_choice, require_paths
+from bilm_jax.formats import native
 from bilm_jax.formats.fetching import local_copy
 from bilm_jax.formats.native import load_arrays, read_native, save_arrays, write_native
 from bilm_jax.formats.stored_model import Arrays, StoredModel, check_finite, check_shapes
 from bilm_jax.inference.model import Model
 from bilm_jax.io.integrity import verified
-from bilm_jax.io.manifests import read_manifest, write_manifest
+from bilm_jax.io.manifests import digest, read_manifest, write_manifest
 from bilm_jax.io.paths import PathLike, sha256
 from bilm_jax.model.weights import fresh, named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
@@ -32,10 +34,13 @@ from bilm_jax.tasks.kinds import TASKS, task_named
 from bilm_jax.tasks.layers.forward import Forward
 from bilm_jax.tasks.layers.text_encoder import SPELLING, scalar_mixes
 from bilm_jax.tasks.predictions import Answered, Classified, Coreference, Roles, Tagged
+from bilm_jax.tasks.readers.reader import Reader
 from bilm_jax.tasks.scorers.counts import Assessment, Counts, total
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Task
-from bilm_jax.text.reader import ReadOptions
+from bilm_jax.tasks.task import Batch, Outputs, Task
+from bilm_jax.text.reader import Format, ReadOptions
+from bilm_jax.text.reading.table import BadRowError
+from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import MODEL_FILE, Tokenizer, TokenizerEntry
 
 MANIFEST = "task.json"
@@ -50,6 +55,8 @@ class _Manifest(TypedDict):
     network: TaskSpec
     tokenizer: TokenizerEntry
     sha256: dict[str, str]
+    bilm: NotRequired[str]
+    """The digest of the biLM's manifest, which has its weights' checksums."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +101,14 @@ class TaskModel:
         splitter = self.task.word_splitter(self.tokenizer, tokenizer or self.spec.splitter)
         if tokenizer and splitter.kind != tokenizer:
             raise BilmError("This model reads SentencePiece pieces, and takes no other tokenizer.")
-        numbered = enumerate(lines, 1)
-        return self._predictions(self.task.parse(x, splitter, f"Line {i}") for i, x in numbered)
+        return self._predictions(self._parsed(lines, splitter))
+
+    def _parsed(self, lines: Iterable[Any], splitter: Tokenizer) -> Iterator[Any]:
+        for number, line in enumerate(lines, 1):
+            try:
+                yield self.task.parse(line, splitter)
+            except BadRowError as problem:
+                raise BilmError(f"Input {number}: {problem}.") from None
 
     def _predictions(self, inputs: Iterator[Any]) -> Iterator[Any]:
         while block := list(itertools.islice(inputs, self.task.inputs_at_once)):
@@ -103,38 +116,25 @@ class TaskModel:
 
     def evaluate(
         self,
-        file: PathLike,
+        file: Texts,
         *,
         encoding: str = "utf-8",
         text_column: str | int | None = None,
         label_column: str | int | None = None,
+        input_format: Format | None = None,
+        skip_bad_rows: bool = False,
     ) -> Assessment:
-        """Scores the model on a labelled file, which is read as `finetune` reads it."""
-        assessment = self.assess(self.read(file, encoding, text_column, label_column))
-        warn_of_labels_never_predicted(assessment, str(file))
+        """Scores the model on labelled files or records, read as `finetune` reads them."""
+        columns = {"text_column": text_column, "label_column": label_column}
+        self.task.refuse_other_flags(self.spec.kind, **columns)
+        options = ReadOptions(encoding, input_format=input_format, skip_bad_rows=skip_bad_rows)
+        reader = replace(self.reader(options), text_column=text_column, label_column=label_column)
+        assessment = self.assess(reader.read(file))
+        warn_of_labels_never_predicted(assessment, "the labelled text")
         return assessment
 
-    def read(
-        self,
-        file: PathLike,
-        encoding: str = "utf-8",
-        text_column: str | int | None = None,
-        label_column: str | int | None = None,
-    ) -> list[Any]:
-        require_paths(file=file)
-        spec = self.spec
-        self.task.refuse_other_flags(spec.kind, text_column=text_column, label_column=label_column)
-        reading = Reading(
-            self.tokenizer,
-            spec.splitter,
-            ReadOptions(encoding).encoding,
-            text_column,
-            label_column,
-            spec.tag_names,
-            spec.labels,
-        )
-        (examples,) = self.task.read([file], reading)
-        return examples
+    def reader(self, options: ReadOptions) -> Reader:
+        return self.task.reader_for(self.spec, self.tokenizer, options)
 
     def assess(self, examples: Sequence[Any], embedder: Embedder | None = None) -> Assessment:
         return self.task.score(total(self.counts(examples, embedder)))
@@ -182,12 +182,14 @@ class TaskModel:
         self.tokenizer.save(folder)
         save_arrays(self.weights, folder / WEIGHTS_FILE)
         own = [name for name in (WEIGHTS_FILE, MODEL_FILE) if (folder / name).exists()]
-        content = {
+        content: dict[str, object] = {
             "results": results,
             "tokenizer": self.tokenizer.entry,
             "sha256": {name: sha256(folder / name) for name in own},
             "network": asdict(self.spec),
         }
+        if self.bilm:
+            content["bilm"] = _bilm_digest(folder)
         write_manifest(folder / MANIFEST, "task model", content)
 
 
@@ -207,6 +209,11 @@ def load_task(path: PathLike) -> TaskModel:
         verified(folder / MODEL_FILE, checksums.get(MODEL_FILE))
     tokenizer = Tokenizer.load(folder, manifest["tokenizer"])
     model = TaskModel(spec, weights, tokenizer, read_native(folder) if spec.mixes else None)
+    if "bilm" in manifest and manifest["bilm"] != _bilm_digest(folder):
+        raise DamagedError(
+            f"{folder} holds another biLM than the one that its task was trained on. Put the first "
+            "one back, or run `bilm finetune` on this one."
+        )
 
     blank = jax.eval_shape(lambda: named_arrays(model.task.network(fresh(jax.random.key(0)))))
     if model.bilm and spec.rank:
@@ -215,6 +222,11 @@ def load_task(path: PathLike) -> TaskModel:
     check_shapes(weights, {name: x.shape for name, x in blank.items()}, mismatch)
     check_finite(weights, folder / WEIGHTS_FILE)
     return model
+
+
+def _bilm_digest(folder: Path) -> str:
+    export = json.loads((folder / native.MANIFEST).read_bytes())
+    return digest([export["model"], export["sha256"]])
 
 
 def warn_of_labels_never_predicted(assessment: Assessment, where: str) -> None:

@@ -33,7 +33,7 @@ BLOCK_CHARACTERS = 4_000_000
 COMPRESSED = rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ\x00|\x28\xb5\x2f\xfd"
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # pzstd starts with one, which xopen does not know
-_DAMAGE = (EOFError, OSError, UnicodeError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
+_DAMAGE: Any = (EOFError, OSError, UnicodeError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",

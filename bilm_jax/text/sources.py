@@ -117,7 +117,7 @@ def names(sources: Sequence[Named]) -> str:
 
 def _sources(text: str, options: ReadOptions, benchmark_part: str) -> Iterator[Source]:
     if text == "-":
-        source = _byte_source("standard input", partial(nullcontext, sys.stdin.buffer), options)
+        source = _byte_source("standard input", lambda: nullcontext(sys.stdin.buffer), options)
         yield replace(source, repeatable=False)
     elif text.startswith("tfds:"):
         from bilm_jax.text.tfds import Dataset
@@ -170,7 +170,7 @@ def _iterable_source(items: Any, options: ReadOptions) -> Source:
         rest = iter(items)
         first = list(itertools.islice(rest, 1))
         rest = itertools.chain(first, rest)
-        if schema.label and first and isinstance(first[0], str):  # the lines of a labelled file
+        if schema.is_kept and first and isinstance(first[0], str):  # the lines of a labelled file
             lines = (as_string(line).rstrip("\r\n") for line in rest)
             blocks = iter(lambda: list(itertools.islice(lines, SAMPLE_RECORDS)), [])
             return nullcontext(table_of_lines(blocks, name, options, schema))

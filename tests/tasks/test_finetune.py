@@ -1,20 +1,22 @@
-import io
 import json
 import os
 import resource
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import bilm_jax
+from bilm_jax.formats.native import write_native
 from bilm_jax.runs.opening import open_model
-from bilm_jax.tasks import resuming, ulmfit
+from bilm_jax.tasks import ulmfit
 from bilm_jax.tasks.batches import Instance, Sentence, buckets
 from bilm_jax.tasks.layers.forward import Forward
 from tests import reference, tiny
+from tests.tasks import toy_tasks
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
 
@@ -95,6 +97,12 @@ def test_a_frozen_classifier_predicts_what_it_scored(bilm, reference_export, fil
     alone = bilm("predict", moved, text, "--json").json
     assert alone["probabilities"] == pytest.approx(among["probabilities"], abs=1e-4)
 
+    swapped = shutil.copytree(moved, tmp_path / "swapped")
+    stored = open_model(reference_export)
+    other = replace(stored, weights={name: x / 2 for name, x in stored.weights.items()})
+    write_native(other, swapped)
+    bilm("predict", swapped, text).refuses("another biLM")
+
     (moved / "task.safetensors").write_bytes((moved / "task.safetensors").read_bytes()[:-1] + b"x")
     bilm("predict", moved, text).refuses("task.safetensors", "checksum")
     bilm("predict", reference_export, text).refuses("not a task model")
@@ -144,19 +152,9 @@ def test_adapters_leave_the_bilm_alone_and_a_saved_model_scores_the_same(
     bilm("assess", tmp_path / "out", tmp_path / "other").refuses("none of the model's labels")
 
 
-def test_an_interrupted_job_ends_as_one_that_never_stopped(
-    bilm, reference_export, files, tmp_path, monkeypatch
-):
+def test_an_interrupted_job_ends_as_one_that_never_stopped(bilm, reference_export, files, tmp_path):
     command = "finetune", reference_export, *files("tag"), "--mode", "full", "--epochs", 3
-    honest = resuming.Checkpoint.save
-
-    def save(self, latest, best):
-        honest(self, latest, best)
-        if latest.epoch == 2:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(resuming.Checkpoint, "save", save)
+    with toy_tasks.interrupted_after(epoch=2):
         assert bilm(*command, "--seed", 1).code == 130
         assert "had other inputs" in bilm(*command).err and not (tmp_path / "out").exists()
     assert "Resuming after epoch 2" in bilm(*command).err
@@ -170,13 +168,17 @@ def test_an_interrupted_job_ends_as_one_that_never_stopped(
 
 def test_the_control_reads_the_spelling_of_words_that_it_never_saw(tmp_path):
     random = np.random.default_rng(0)
+    records = {}
     for name in ("train", "test"):
         stems = ("".join(random.choice(list("abcdef"), 6)) for _ in range(200))
-        rows = (f"{i % 2}\t{x.title() if i % 2 else x}\n" for i, x in enumerate(stems))
-        (tmp_path / name).write_text("".join(rows))
-    files = {name: tmp_path / name for name in ("train", "test", "out")}
-    result = bilm_jax.finetune(None, task="classify", mode="none", batch=8, epochs=4, **files)
+        records[name] = [
+            {"body": x.title() if i % 2 else x, "is_name": i % 2} for i, x in enumerate(stems)
+        ]
+    flags = {"text_column": "body", "label_column": "is_name", "batch": 8, "epochs": 4}
+    out = tmp_path / "out"
+    result = bilm_jax.finetune(None, task="classify", mode="none", out=out, **records, **flags)
     assert result.test["accuracy"] > 0.9
+    assert bilm_jax.load_task(out).evaluate(iter(records["test"])).overall == result.test
 
 
 def test_the_control_needs_no_model_and_mistakes_lose_nothing(bilm, files, tmp_path):
@@ -255,7 +257,7 @@ def test_a_full_disk_is_named(bilm, reference_export, files, tmp_path, mode, var
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     done.refuses("The disk is full", variable, f"'{folder}")
     assert not (tmp_path / "out").exists()
-    assert not list(Path(os.environ["BILM_CACHE"]).glob("finetune/*.draft"))
+    assert not list(Path(os.environ["BILM_CACHE"]).glob("finetune/.*"))
 
 
 class Frame:
@@ -270,17 +272,22 @@ class Frame:
         raise ValueError("The truth value of a DataFrame is ambiguous.")
 
 
-@pytest.mark.parametrize("value", [Frame(), [("a", "b")], io.StringIO(), {"text": ["a"]}])
-def test_what_is_no_file_is_refused_by_name(value, tmp_path):
+@pytest.mark.parametrize("value", [Frame(), {"text": ["a"]}])
+def test_what_is_neither_a_file_nor_records_is_refused_by_name(value, tmp_path):
     kind = type(value).__name__
-    given = {"model": None, "train": "x", "out": tmp_path / "out", "task": "tag", "mode": "none"}
+    given = {
+        "model": None,
+        "train": __file__,
+        "out": tmp_path / "out",
+        "task": "tag",
+        "mode": "none",
+    }
     for name in ("model", "train", "valid", "test", "out"):
-        with pytest.raises(bilm_jax.BilmError, match=f"{name} must be a path, and not a {kind}"):
+        with pytest.raises(bilm_jax.BilmError, match=f"not a {kind}|Pass .* the {kind}"):
             bilm_jax.finetune(**given | {name: value})
     model = bilm_jax.load_task(tiny.FIXTURES / "format-1/task")
     for call in (model.evaluate, bilm_jax.load_task, bilm_jax.load, bilm_jax.Elmo):
-        with pytest.raises(bilm_jax.BilmError, match=f"must be a path, and not a {kind}"):
+        with pytest.raises(bilm_jax.BilmError, match=f"not a {kind}|Pass .* the {kind}"):
             call(value)
-    if isinstance(value, Frame | dict):
-        with pytest.raises(bilm_jax.BilmError, match=f"not a {kind}. Pass the column"):
-            model.predict(value)
+    with pytest.raises(bilm_jax.BilmError, match=f"not a {kind}. Pass the column"):
+        model.predict(value)

@@ -13,7 +13,6 @@ import pytest
 import bilm_jax
 from bilm_jax.corpus.pieces import train_pieces
 from bilm_jax.runs.opening import open_model
-from bilm_jax.tasks import resuming
 from bilm_jax.tasks.kinds import task_named
 from bilm_jax.tasks.readers.documents import Document
 from bilm_jax.tasks.spec import TaskSpec
@@ -60,7 +59,7 @@ def test_pairs(toy_model, bilm, tmp_path, monkeypatch):
     inputs = [("Then Odo came.", "Odo left."), ("", "a"), ("Then Odo came.", ["Ben", "left", "."])]
     assert [x.label for x in model.predict(inputs)] == ["same", None, "other"]
     for wrong in ("ab", ["Then", "Odo", "came"]):
-        with pytest.raises(bilm_jax.BilmError, match="Line 1 must be two texts"):
+        with pytest.raises(bilm_jax.BilmError, match="Input 1: it must be two texts"):
             next(model.predict([wrong]))
 
     lines = "Then Odo came.\tOdo left.\nThen Odo came.\tBen left.\n"
@@ -120,6 +119,7 @@ def test_coref(toy_model, bilm, tmp_path):
     (tmp_path / "text").write_text(text)
     assert bilm("predict", out, tmp_path / "text").out == "Odo\nAnna | She\nthe town\n\n"
     documents = shutil.copy(out.with_name("test"), tmp_path / "test.conll")
+    assert "Scored as in CoNLL-2012" in bilm("assess", out, documents).out
     assert len(bilm("predict", out, documents, "--json").out.splitlines()) == 10
 
 
@@ -169,8 +169,7 @@ def test_a_tagger_splits_as_it_is_told_and_gives_spans(bilm, reference_export, t
 
     given = ["Odo", "left", "New York", "EU-wide", "."]
     (tagged,) = bilm_jax.load_task(out).predict([given], tokenizer="words")
-    words, tags = tagged
-    assert words == given and tags[0] == "B-PER"
+    assert tagged.tokens == given and tagged.tags[0] == "B-PER"
     assert_offsets(" ".join(given), tagged.spans)
     assert pickle.loads(pickle.dumps(tagged)).spans == tagged.spans != []
 
@@ -198,17 +197,9 @@ def test_every_task_learns_in_every_mode(task, mode, reference_export, pieces_ex
 
 @pytest.mark.drill
 @pytest.mark.parametrize("task", METRICS)
-def test_every_task_tunes_the_bilm_and_resumes(task, reference_export, tmp_path, monkeypatch):
+def test_every_task_tunes_the_bilm_and_resumes(task, reference_export, tmp_path):
     job = toy_job(task, tmp_path) | {"mode": "full", "mix_output": True, "epochs": 2}
-    honest = resuming.Checkpoint.save
-
-    def save(self, latest, best):
-        honest(self, latest, best)
-        if latest.epoch == 1:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(resuming.Checkpoint, "save", save)
+    with toy_tasks.interrupted_after(epoch=1):
         with pytest.raises(KeyboardInterrupt):
             bilm_jax.finetune(reference_export, **job)
         resumed = bilm_jax.finetune(reference_export, **job)  # it would stop again if it restarted

@@ -4,19 +4,20 @@ import io
 import json
 import logging
 import random
+from dataclasses import replace
 
 import pytest
 
-from bilm_jax.analysis.senses import read_senses
+from bilm_jax.analysis.senses import SenseReader
 from bilm_jax.errors import BilmError
 from bilm_jax.tasks.raw_text import MAX_TASK_TOKENS
-from bilm_jax.tasks.readers.columns import Columns
-from bilm_jax.tasks.readers.tables import read_labelled
+from bilm_jax.tasks.readers.tables import ClassifyReader
+from bilm_jax.tasks.readers.tagged import TagReader
 from bilm_jax.tasks.schemes import marks_spans, spans
 from bilm_jax.tasks.scorers.counts import total
 from bilm_jax.tasks.scorers.labels import count_labels, score_labels
-from bilm_jax.text.token_files import read_conll
-from bilm_jax.text.tokenizers import Tokenizer
+from bilm_jax.text.reader import ReadOptions
+from bilm_jax.text.sources import find_sources
 from tests import tiny
 
 FILES = tiny.FIXTURES / "inputs/labelled"
@@ -25,12 +26,16 @@ TAGGED = [(["Café", ",", '"'], ["B-place", "O", "O"]), (["#", "1"], ["O", "O"])
 NAMES = [(["Anna", "sleeps"], ["B-PER", "O"]), (["Bob", "runs"], ["B-PER", "O"])]
 
 
-def classified(path, *columns):
-    return read_labelled([path], Columns(False, *columns), Tokenizer())[0]
+def classified(path, text=None, label=None):
+    return ClassifyReader(text_column=text, label_column=label).read(path)
 
 
-def tagged(path, *columns):
-    return read_labelled([path], Columns(True, *columns), Tokenizer())[0]
+def tagged(path, text=None, label=None):
+    return [x[:2] for x in TagReader(text_column=text, label_column=label).read(path)]
+
+
+def read_senses(path):
+    return SenseReader().read(path)
 
 
 @pytest.fixture(params=["plain", "windows", "utf-16", "gzip"])
@@ -122,17 +127,15 @@ def test_long_labels_are_not_taken_for_the_text():
 def test_numbers_and_comments_are_not_taken_for_words():
     assert tagged(FILES / "sentence-word-tag.csv") == NAMES
     assert tagged(FILES / "comments-wide.conll") == NAMES
-    assert [x.words for x in tagged(FILES / "comments.conll")] == [
+    assert [words for words, _ in tagged(FILES / "comments.conll")] == [
         ["Stop", "aspirin"],
         ["No", "change"],
     ]
-    with pytest.raises(BilmError, match="--text-column"):
-        tagged(FILES / "index-word-tag.tsv")
-    assert tagged(FILES / "index-word-tag.tsv", "2") == NAMES
+    assert tagged(FILES / "index-word-tag.tsv") == tagged(FILES / "index-word-tag.tsv", 2) == NAMES
 
 
 def test_bioes_and_its_kin_are_scored_by_span():
-    truth = [example.labels for example in tagged(FILES / "bioes.conll")]
+    truth = [tags for _, tags in tagged(FILES / "bioes.conll")]
     assert marks_spans(tag for tags in truth for tag in tags)
     assert list(map(spans, truth)) == [[(1, 3, "DRUG")], [(1, 2, "DRUG")], []]
     cut_short = [["O", "S-DRUG", "O", "O"], *truth[1:]]
@@ -143,13 +146,22 @@ def test_bioes_and_its_kin_are_scored_by_span():
 
 
 def test_the_training_file_settles_the_columns_of_the_others(tmp_path):
-    files = {"train": "很好\tpos\n不好\tneg\n喜欢\tpos", "test": "好\tpos", "other": "pos\t好"}
+    files = {
+        "train": "id\tbody\tstars\n1\t很好\tpos\n2\t不好\tneg",
+        "named": "Stars,text,body\npos,a,好",
+        "unnamed": "1\t好\tpos",
+        "other": "body,stars\n好,5",
+    }
     for name, text in files.items():
         (tmp_path / name).write_text(text, "utf-8")
-    _, test = read_labelled([tmp_path / "train", tmp_path / "test"], Columns(False), Tokenizer())
-    assert test == [(["好"], ["pos"])]
+    first = ClassifyReader(text_column="body", label_column="stars")
+    _, reader = first.read_training(find_sources(tmp_path / "train", ReadOptions()))
+    reader = replace(reader, text_column=None, label_column=None)
+    for name in ("named", "unnamed"):
+        assert reader.read(tmp_path / name) == [(["好"], ["pos"])]
+        assert list(reader.read_inputs(tmp_path / name)) == ["好"]
     with pytest.raises(BilmError, match="none of the model's labels"):
-        read_labelled([tmp_path / "train", tmp_path / "other"], Columns(False), Tokenizer())
+        reader.read(tmp_path / "other")
 
 
 def as_table(rng, rows, header):
@@ -208,23 +220,23 @@ def test_senses_with_or_without_a_header(saved):
 @pytest.mark.parametrize(
     "read, text, message",
     [
-        (classified, "a\tone two\na\tthree\nc\n", "line 3: expected a text"),
+        (classified, "a\tone two\na\tthree\nc\n", "line 3: expected 2 columns"),
         (classified, 'label,text\na,"x\ny"\nb,one, two\n', "line 4: .* needs quotes"),
         (classified, 'label,text\na,"open\nb,two\n', "line 2: its quotes"),
         (classified, "a" + " x" * (MAX_TASK_TOKENS + 1), "line 1: .* limit of 5,000"),
         (classified, "label,text\n", "no examples"),
-        (classified, '[{"text": "a", "label": "b"}]', "JSON document"),
+        (classified, '[{"text": "a", "label": "b"}, {"text": "c"}]', "record 2: it has no"),
         (classified, '{"text": "a", "label": ["b", "c"]}', "line 1: .* several labels"),
         (classified, "".join(f"{i}\tsome text {i}\n" for i in range(9)), "occur only once"),
         (classified, "1,a b,x\n2,c d,y\n3,e f,x\n", "not clear which column"),
-        (tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected a text"),
+        (tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected 2 columns"),
         (tagged, "1" + "\t_" * 9 + "\n2\tshort\n", "line 2: expected CoNLL-U"),
         (tagged, "\n \n", "no examples"),
         (tagged, "O\ta\nO\tb\n\nB\tc\n", "does not look like words"),
         (tagged, "Wort\tEtikett\na\tO\n\nb\tO\n", "may be a header"),
         (tagged, "word,pos,ner\na,N,O\n\nb,N,O\n", "could be 'pos' or 'ner'"),
         (tagged, "doc,word,tag\n1,a,O\n2,b,O\n", "where sentences end"),
-        (tagged, '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 'tags' is empty"),
+        (tagged, '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: .* 2 words and 1 tags"),
         (tagged, "".join(f"w{i}\tT{i}\n\n" for i in range(5001)), "5,001 different labels"),
         (read_senses, "a%1\t0\tx\na%1\t2\tx y\n", "line 2: the index is past"),
         (read_senses, "a%1\t0\tx\na%1\t-1\tx y\n", "line 2: expected lemma"),
@@ -251,12 +263,14 @@ def test_a_malformed_file_is_refused_with_its_cause(tmp_path, read, text, messag
 )
 def test_tuning_and_predicting_agree_on_which_hash_signs_are_comments(text, words, tmp_path):
     (path := tmp_path / "a.conll").write_text(text)
-    assert [
-        x.words for x in read_labelled([path], Columns(True, "1", "2"), Tokenizer())[0]
-    ] == words
-    assert [x.tokens for x in read_conll(text.split("\n"), "a.conll")] == words
+    assert [own for own, _ in tagged(path, 1, 2)] == words
+    assert [x.tokens for x in TagReader().read_inputs(path)] == words
 
 
-def test_a_long_conll_file_loses_no_sentence_between_its_blocks():
-    lines = [x for i in range(2500) for x in (f"# id {i}", f"w{i} O", "b O", "")]
-    assert [x.tokens for x in read_conll(lines, "")] == [[f"w{i}", "b"] for i in range(2500)]
+def test_a_long_conll_file_loses_no_sentence_after_its_sample(tmp_path):
+    (path := tmp_path / "a.conll").write_text(
+        "".join(f"# id {i}\nw{i} O\nb O\n\n" for i in range(6000))
+    )
+    assert [x.tokens for x in TagReader().read_inputs(path)] == [
+        [f"w{i}", "b"] for i in range(6000)
+    ]

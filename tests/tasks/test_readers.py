@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -10,24 +11,34 @@ from bilm_jax.errors import BilmError
 from bilm_jax.tasks.kinds import task_named
 from bilm_jax.tasks.scorers.counts import total
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Reading
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.sources import file_source
+from bilm_jax.text.sources import file_source, find_sources
 from bilm_jax.text.tokenizers import Tokenizer
 from tests import tiny
 from tests.tasks import toy_tasks
 from tests.test_fuzzing import mangled
 
 REPORTED = tiny.FIXTURES / "inputs/reported"
+MISREAD = tiny.FIXTURES / "inputs/misread"
 NAMES = ("O", "B-PER", "I-PER", "B-ORG", "I-ORG", "B-LOC")
 
 
-def read(task, path, text=None, label=None, **more):
+def reader_of(task, text=None, label=None, skip_bad_rows=False, **more):
     kind = task_named(task)
-    (examples,) = kind.read(
-        [path], Reading(Tokenizer(), kind.splitter, "utf-8", text, label, **more)
-    )
-    return examples
+    spec = TaskSpec(task, (), (), 0, 0, 0, splitter=kind.splitter)
+    reader = kind.reader_for(spec, Tokenizer(), ReadOptions(skip_bad_rows=skip_bad_rows))
+    return replace(reader, text_column=text, label_column=label, **more)
+
+
+def read(task, path, *columns, **more):
+    return reader_of(task, *columns, **more).read(path)
+
+
+def inputs(task, path, trained_on=None):
+    reader = reader_of(task)
+    if trained_on:
+        _, reader = reader.read_training(find_sources(trained_on, ReadOptions()))
+    return list(reader.read_inputs(path))
 
 
 def specified(task, examples):
@@ -61,12 +72,11 @@ def test_two_texts_are_refused_by_classify_and_read_by_pairs(name):
     assert texts == {"a dog runs in the park", "an animal is outside"}
 
 
-def test_a_second_text_of_an_unknown_name_is_not_dropped_in_silence(file, warnings):
+def test_a_second_text_of_an_unknown_name_is_not_dropped_in_silence(file):
     rows = "it is very cold\twear a warm coat\tyes\nwe are all late\tstay in your bed\tno\n" * 2
-    with pytest.raises(BilmError, match="--task pairs"):
-        read("classify", file(rows))
-    assert read("classify", file("text\treply\tlabel\n" + rows))[0].words[-1] == "cold"
-    assert "'reply' has text too. --task pairs" in warnings()
+    for text in (rows, "text\treply\tlabel\n" + rows, "premise,sentence,label\na,b,c"):
+        with pytest.raises(BilmError, match=r"--task pairs.*--text-column"):
+            read("classify", file(text))
     assert read("classify", REPORTED / "pairs-qnli.tsv", "question")[0].words[-1] == "?"
 
 
@@ -144,9 +154,11 @@ def test_a_number_is_one_class_however_it_is_written(file):
     assert [x.labels[0] for x in sections] == ["1.1", "1.10"]
 
 
-def test_labels_that_differ_in_case_are_pointed_out(file, warnings):
-    read("classify", file("text,label\na,Yes\nb,yes\nc,no\n"))
-    assert "differ only in case, and stay apart: Yes, yes" in warnings()
+def test_a_class_is_one_in_any_case_but_tags_and_letters_stay_apart(file, warnings):
+    examples = read("classify", file("text,label\na,Yes\nb,yes\nc,yes\nd,A\ne,a"))
+    assert [x.labels[0] for x in examples] == ["yes", "yes", "yes", "A", "a"]
+    assert read("tag", file("a Ng\nb ng\nc ng"))[0].labels == ["Ng", "ng", "ng"]
+    assert "differ only in case, and stay apart: Ng, ng" in warnings()
 
 
 @pytest.mark.parametrize("delimiter", "\t,;")
@@ -177,7 +189,7 @@ def test_predict_and_prepare_read_such_a_table_as_finetune_does():
 def test_spans_are_scored_however_they_are_marked(name, tag_names, warnings):
     examples = read("tag", REPORTED / name, tag_names=tag_names)
     task = specified("tag", examples)
-    _, by_type = task.score(total(task.count(x, x) for x in examples))
+    by_type = task.score(total(task.count(x, x) for x in examples)).by_type
     assert {label: scores["count"] for label, scores in by_type.items()} == {"LOC": 2, "PER": 2}
     assert task.metric == "span_f1" and task.spec.crf and not warnings()
     assert examples[0].words == ["Mira", "Holt", "visited", "Lyon", "."]
@@ -217,10 +229,27 @@ def test_offsets_as_each_tool_writes_them(file, warnings):
         lines = [{"text": "No one", **{key: [] for key in record if key != "tokens"}}]
         lines.append({"text": text} | record)
         examples = read("tag", file("\n".join(map(json.dumps, lines))))
-        assert examples == [(["No", "one"], ["O", "O"]), (text.split(), ["O", "B-PER", "O"])]
+        assert [x.labels for x in examples] == [["O", "O"], ["O", "B-PER", "O"]]
+        assert examples[1].words == text.split()
     assert not warnings()
-    cut = read("tag", file('{"text": "Odos hat", "label": [[0, 3, "PER"]]}'))
-    assert cut == [(["Odo", "s", "hat"], ["B-PER", "O", "O"])] and "'Odos'" in warnings()
+
+
+def test_a_span_inside_a_word_is_scored_as_missed_since_predict_cannot_give_it(file, warnings):
+    (example,) = read(
+        "tag", file('{"text": "Odos hat, Ann", "label": [[0, 3, "P"], [10, 13, "P"]]}')
+    )
+    assert example[:2] == (["Odos", "hat", ",", "Ann"], ["B-P", "O", "O", "B-P"])
+    task = specified("tag", [example])
+    scores = task.score(task.count(example, example)).overall
+    assert scores["precision"] == scores["recall"] == 0.5 and "'Odos'" in warnings()
+
+
+def test_prodigy_gives_only_what_was_accepted():
+    assert [x.words[0] for x in read("tag", MISREAD / "prodigy-reject.jsonl")] == ["Odo"] * 3
+    records = list(map(json.loads, (MISREAD / "prodigy-no-spans.jsonl").read_text().splitlines()))
+    assert read("tag", records[::-1])[0].labels == ["O"] * 3
+    texts = [{"text": x, "label": "good", "answer": x} for x in ("accept", "reject", "ignore")]
+    assert read("classify", texts) == [(["accept"], ["good"])]
 
 
 PROPBANK = """\
@@ -252,7 +281,7 @@ def conllu(*rows):
 
 COREFUD = "# newdoc id = doc\n# global.Entity = eid-etype-head\n" + conllu(
     ("1", "Anna", "Entity=(e0-person-1)(e7[1/2]-person-1)"),
-    ("1.1", "_", "Entity=(e9-person-1)"),
+    ("1.1", "_", "_"),
     ("2-3", "triedto", "_"),
     ("2", "tried", "Entity=(e1-event-1|SpaceAfter=No"),
     ("3", "to", "Bridge=e0<e1|Entity=(e7[2/2]-person-1)"),
@@ -280,7 +309,7 @@ def test_coreference_in_every_layout(file):
     )
     for text in (CONLL_2012, litbank, COREFUD):
         document = SENTENCES, [[(0, 1)], [(1, 4), (4, 5)], [(3, 4)]]
-        assert read("coref", file(text + "\n" + text)) == [document, document], text
+        assert [x[:2] for x in read("coref", file(text + "\n" + text))] == [document] * 2, text
 
 
 def squad(**changes):
@@ -300,9 +329,9 @@ def test_an_answer_is_found_by_its_characters(file):
 MALFORMED = [
     ("pairs", "text,label\na b,c\n", "--task classify reads one text"),
     ("pairs", "a\tb\tc\td\ne\tf\tg\th\n", "which column holds the labels"),
-    ("pairs", "a,b,c,label\nw,x,y,z\n", "which two columns"),
+    ("pairs", "a,b,c,label\nw,x,y,z\n", "where the text is"),
     ("pairs", "premise,hypothesis,label\na,,c\n", "line 2: 'hypothesis' is empty"),
-    ("pairs", "premise,hypothesis,label\na,b,-\n", "no examples with a label"),
+    ("pairs", "premise,hypothesis,label\na,b,-\n", "no examples"),
     ("tag", '{"text": "a b", "label": [[0, 3, "x"], [2, 3, "y"]]}', "overlap.*bilm_jax.Elmo"),
     ("tag", '{"text": "a b", "label": [[2, 9, "x"]]}', "line 1: .* marks no word"),
     ("tag", '{"text": "a b", "label": [["x", 0, 1]]}', "not a start, an end and a label"),
@@ -310,19 +339,33 @@ MALFORMED = [
     ("qa", squad(answers=[{"text": "Odo", "answer_start": 5}]), "at answer_start 5 .* 'do,'"),
     ("qa", squad(question=" "), "q7 is blank"),
     ("qa", squad(question="a " * 5001), "limit of 5,000"),
-    ("qa", squad(question=None), r"not SQuAD's JSON: at data.0.paragraphs.0.qas.0.question"),
-    ("qa", squad()[:-9], "not SQuAD's JSON"),
-    ("qa", "[" * 100_000, "nested too deeply"),
+    ("qa", squad(question=None), "q7 is blank"),
+    ("qa", squad()[:-9], "not valid JSON"),
+    ("qa", '{"data":' + "[" * 100_000, "nested too deeply"),
     ("srl", PROPBANK.replace("*)      (V", "*       (V"), "line 3: .* column 9 never closes"),
     ("srl", PROPBANK.replace("(ARG1*", "*"), "line 4: column 9 closes no open role"),
     ("srl", PROPBANK.replace("(ARG1*", "B-ARG1"), "line 3: column 9 must mark roles"),
     ("srl", PROPBANK.replace("(ARG1*", ""), "line 3: expected 10 columns"),
     ("srl", PROPBANK.replace("Anna", "[WORD]"), "line 1: this is a skeleton"),
     ("srl", "doc 1 0 Good JJ (TOP*) - -\n", "no column marks a predicate"),
-    ("srl", "Anna B-ARG0\n", "expected CoNLL-2012's columns"),
+    ("srl", "Anna B-ARG0\n", "neither CoNLL-2012 nor PropBank"),
     ("coref", CONLL_2012.replace("(2)|1)", "(2)"), "line 3: the mention of 1 never closes"),
     ("coref", CONLL_2012.replace("(0)", "0)"), "line 2: no mention of 0 is open"),
     ("coref", PROPBANK, "line 1: the last column must mark mentions"),
+    (
+        "srl",
+        PROPBANK.replace("(V*)    *", "*       *"),
+        "column 9 has roles, but marks no predicate",
+    ),
+    ("srl", (MISREAD / "roles-up.conllu").read_text(), "Universal Propositions"),
+    ("qa", (MISREAD / "qa-v2.json").read_text(), "SQuAD 2.0.*--skip-bad-rows"),
+    ("qa", (MISREAD / "qa-off-by-one.json").read_text(), "Offsets count characters"),
+    ("qa", "Who?\tOdo left.", "reads SQuAD's JSON"),
+    ("classify", (MISREAD / "header-as-example.csv").read_text(), "may be a header"),
+    ("pairs", (MISREAD / "pairs-empty-text.tsv").read_text(), "line 11: 'question2' is empty"),
+    ("coref", (MISREAD / "gap.tsv").read_text(), "does not mark all mentions"),
+    ("coref", conllu(("1", "Anna", "Entity=(person-1)")), "'person' is no entity's id"),
+    ("coref", '{"sentences": [["a"]], "clusters": [[[0, 1]]]}', "no mention among 1 words"),
     ("coref", conllu(("1", "Anna", "_")), "marks no mention"),
     ("coref", conllu(("1", "Anna", "Entity=B-PER")), "must have brackets"),
     ("coref", "d 0 0 a (0)\n\n" * 10_001, "limit of 10,000"),
@@ -333,6 +376,97 @@ MALFORMED = [
 def test_a_malformed_file_is_refused_with_its_cause(file, task, text, message):
     with pytest.raises(BilmError, match=message):
         read(task, file(text))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "coref-type-first.conllu",
+        "coref-short-closer.conllu",
+        "coref.jsonlines",
+        "coref-folder",
+        "coref-three-columns.conll",
+    ],
+)
+def test_every_layout_of_coreference_has_the_twins_entities(name):
+    def content(documents):
+        return [([word for own in x.sentences for word in own], x.entities) for x in documents]
+
+    twin = read("coref", MISREAD / "coref-twin.conllu")
+    assert len(twin) == 6 and sum(len(own) for x in twin for own in x.entities) == 54
+    documents = read("coref", MISREAD / name)
+    assert content(documents) == content(twin)
+    assert inputs("coref", MISREAD / name) == [x.sentences for x in documents]
+
+
+def test_documents_that_no_comment_begins_are_told_by_their_names():
+    documents = read("coref", MISREAD / "coref-no-begin.conll")
+    assert [x.entities for x in documents] == [[[(0, 1), (2, 3)]]] * 3
+
+
+@pytest.mark.parametrize("name", ["qa-hub.jsonl", "qa-mrqa.jsonl"])
+def test_every_layout_of_questions_has_the_twins(name):
+    twin = MISREAD / "qa-twin.json"
+    assert [x[:3] for x in read("qa", MISREAD / name)] == [x[:3] for x in read("qa", twin)]
+    assert inputs("qa", MISREAD / name) == inputs("qa", twin) and len(inputs("qa", twin)) == 10
+
+
+def test_mrqa_is_scored_against_all_its_answers():
+    found = [{"char_spans": [[0, 2]]}]
+    asked = {"question": "Who?", "answers": ["Odo", "King Odo"], "detected_answers": found}
+    (example,) = read("qa", [{"context": "Odo, King Odo", "qas": [asked]}])
+    counts = specified("qa", [example]).count(example, example._replace(answers=[(5, "King Odo")]))
+    assert counts["exact_match", ""] == 1
+
+
+@pytest.mark.parametrize("name", ["qa-swap.jsonl", "qa-header-swap.tsv"])
+def test_the_question_is_found_by_its_name(name):
+    assert [question[-1] for question, _ in inputs("qa", MISREAD / name)] == ["?", "?"]
+
+
+def test_each_line_of_pairs_gets_an_answer():
+    firsts = [first for first, _ in inputs("pairs", MISREAD / "pairs-gap.tsv")]
+    assert firsts == ["# of men who sleep is two", "A dog runs", "", "A kid plays"]
+
+
+@pytest.mark.parametrize("name, labels", [("pairs-likert.csv", 5), ("pairs-plus-minus.tsv", 3)])
+def test_a_class_named_minus_is_a_class(name, labels):
+    assert len({x.labels[0] for x in read("pairs", MISREAD / name)}) == labels
+
+
+def test_glues_snli_has_its_label_last_however_long_a_row_is(file):
+    text = "sentence1\tsentence2\tlabel1\tgold_label\na\tb\tx\tx\nc\td\tx\ty\tz\ty"
+    assert [x.labels for x in read("pairs", file(text))] == [["x"], ["y"]]
+
+
+def test_a_skipped_row_takes_its_sentence_or_document_with_it(file, warnings):
+    for task, path, count in [
+        ("pairs", MISREAD / "pairs-empty-text.tsv", 9),
+        ("qa", MISREAD / "qa-v2.json", 10),
+        ("tag", file("a O\nb\nc O\n\nd O\ne B-x", "conll"), 1),
+        ("tag", file("word,tag\na,O\nb,O,O\nc,O\n,\nd,O", "rows"), 1),
+        ("coref", file(CONLL_2012.replace("(0)", "0)") + CONLL_2012), 1),
+    ]:
+        assert len(read(task, path, skip_bad_rows=True)) == count
+    assert warnings().count("Bad rows skipped: 1.") == 5
+
+
+def test_predict_finds_the_text_where_training_did(file):
+    train = MISREAD / "sentence-label.csv"
+    for path in (train, file(train.read_text(), "a.txt")):
+        assert inputs("classify", path, train)[:2] == ["A fine film", "A dull film"]
+    assert inputs("classify", file("pos, I think\nneg, I fear"), train)[0] == "pos, I think"
+    spaced = file("1 a fine film\n0 a dull plot\n1 great fun", "spaced")
+    with pytest.raises(BilmError, match="--input-format label-first"):
+        inputs("classify", spaced, spaced)
+
+
+def test_the_limit_of_size_counts_only_the_columns_that_are_read(file, monkeypatch):
+    monkeypatch.setattr("bilm_jax.text.reader.MAX_KEPT_CHARACTERS", 100)
+    path = file("text\ttree\tlabel\n" + f"a\t{'(S)' * 99}\tx\n" * 9)
+    assert len(read("classify", path)) == 9
+    with pytest.raises(BilmError, match="over the limit"):
+        read("classify", path, "tree")
 
 
 @pytest.mark.parametrize("task", ["tag", "pairs", "qa", "srl", "coref"])

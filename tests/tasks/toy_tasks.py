@@ -2,6 +2,10 @@
 
 import json
 import random
+from contextlib import contextmanager
+from unittest import mock
+
+from bilm_jax.tasks.resuming import Checkpoint
 
 MEN = ["Odo", "Ben", "Carl"]
 WOMEN = ["Mira", "Anna", "Dora"]
@@ -15,6 +19,20 @@ def text(task, count, seed):
     if task == "qa":
         return json.dumps({"data": [{"paragraphs": examples}]})
     return "".join(examples)
+
+
+@contextmanager
+def interrupted_after(epoch):
+    """Ctrl-C comes as soon as that epoch has been saved."""
+    save = Checkpoint.save
+
+    def save_and_stop(self, latest, best):
+        save(self, latest, best)
+        if latest.epoch == epoch:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Checkpoint, "save", save_and_stop):
+        yield
 
 
 def _pair(rng):

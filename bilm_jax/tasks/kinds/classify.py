@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from scipy.special import softmax
 
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.inference.model import check_length
-from bilm_jax.io.paths import PathLike
+from bilm_jax.inference.model import MAX_EMBEDDED_TOKENS
 from bilm_jax.model.encoder import Affine
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.tasks.batches import Instance, Sentence
@@ -20,14 +19,13 @@ from bilm_jax.tasks.layers.forward import Forward
 from bilm_jax.tasks.layers.losses import cross_entropy
 from bilm_jax.tasks.layers.text_encoder import TextEncoder
 from bilm_jax.tasks.predictions import Classified
-from bilm_jax.tasks.raw_text import as_text
-from bilm_jax.tasks.readers.columns import Columns
+from bilm_jax.tasks.raw_text import as_text, check_tokens
 from bilm_jax.tasks.readers.labels import label_set
-from bilm_jax.tasks.readers.tables import Example, read_labelled
+from bilm_jax.tasks.readers.tables import ClassifyReader, Example
 from bilm_jax.tasks.scorers.counts import Assessment, Counts
 from bilm_jax.tasks.scorers.labels import count_labels, score_labels
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
+from bilm_jax.tasks.task import Batch, Outputs, Run, Task
 from bilm_jax.text.tokenizers import Tokenizer
 
 
@@ -99,11 +97,7 @@ class Classifier(nnx.Module):
 
 
 class Classify(OneLabel[Example]):
-    @classmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Example]]:
-        columns = Columns.of(False, reading.text_column, reading.label_column)
-        splitter = cls.word_splitter(reading.tokenizer, reading.splitter)
-        return read_labelled(paths, columns, splitter, reading.encoding, reading.known_labels)
+    reader = ClassifyReader
 
     def network(self, source: WeightSource) -> Classifier:
         return Classifier(source, self.spec)
@@ -111,9 +105,9 @@ class Classify(OneLabel[Example]):
     def instances(self, example: Example) -> list[Instance]:
         return [Instance((Sentence.of_tokens(example.words),))]
 
-    def parse(self, item: object, splitter: Tokenizer, where: str) -> Example | None:
-        tokens = splitter.tokenize(as_text(item, where))
-        check_length(len(tokens), where)
+    def parse(self, item: object, splitter: Tokenizer) -> Example | None:
+        tokens = splitter.tokenize(as_text(item))
+        check_tokens(tokens, MAX_EMBEDDED_TOKENS)
         return Example(tokens, []) if tokens else None
 
 

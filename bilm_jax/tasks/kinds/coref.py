@@ -6,8 +6,7 @@ all rows are then ranked together.
 
 import itertools
 import logging
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,9 +18,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PyTree
 from scipy.special import expit
 
-from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.io.paths import PathLike
 from bilm_jax.model.padded import bucketed
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.tasks.batches import NO_LABEL, Bucket, Instance, Sentence, padded
@@ -31,14 +28,12 @@ from bilm_jax.tasks.layers.spans import NO_SPAN, WIDTHS, Ranking, SpanFeatures, 
 from bilm_jax.tasks.layers.text_encoder import TextEncoder
 from bilm_jax.tasks.predictions import Coreference
 from bilm_jax.tasks.raw_text import SplitText, as_text, check_tokens, is_list, split_text
-from bilm_jax.tasks.readers.conll2012 import read_conll_documents
-from bilm_jax.tasks.readers.corefud import is_conllu, read_corefud
-from bilm_jax.tasks.readers.documents import MAX_DOCUMENT_WORDS, Document, Mention
+from bilm_jax.tasks.readers.documents import MAX_DOCUMENT_WORDS, Document, DocumentReader, Mention
+from bilm_jax.tasks.scorers import corefud
 from bilm_jax.tasks.scorers.counts import Assessment, Counts
 from bilm_jax.tasks.scorers.entities import count_entities, score_entities
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
-from bilm_jax.text.reader import ReadOptions, read_whole
+from bilm_jax.tasks.task import Batch, Outputs, Run, Task
 from bilm_jax.text.tokenizers import Tokenizer, Tokens
 
 _ROW_WORDS = 96
@@ -69,18 +64,18 @@ class Resolver(nnx.Module):
 
 
 class Coref(Task[Document, RawDocument, Coreference]):
+    reader = DocumentReader
     epochs = 4
     cells = 64
     splitter = "words"
     inputs_at_once = 32
 
     @classmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Document]]:
-        return [_read_labelled(path, reading.encoding) for path in paths]
-
-    @classmethod
     def specify(cls, spec: TaskSpec, train: Sequence[Document]) -> TaskSpec:
         sizes = [len(entity) for document in train for entity in document.entities]
+        mentions = (x for document in train for entity in document.entities for x in entity)
+        if missed := sum(not 0 < end - start <= WIDTHS for start, end in mentions):
+            log.info(f"{missed:,} mentions have no words or over {WIDTHS}, and cannot be predicted")
         # OntoNotes marks no singletons, though a stray one occurs.
         return replace(spec, singletons=sizes.count(1) > 0.05 * len(sizes))
 
@@ -114,7 +109,7 @@ class Coref(Task[Document, RawDocument, Coreference]):
         targets = np.full(strings.shape, _NO_MENTION, np.int32)
         for number, entity in enumerate(example.entities, _NO_MENTION + 1):
             for start, end in entity:
-                if end - start <= WIDTHS:
+                if 0 < end - start <= WIDTHS:
                     targets[start, end - start - 1] = number
         return [np.where(strings == NO_SPAN, NO_LABEL, targets)]
 
@@ -174,25 +169,38 @@ class Coref(Task[Document, RawDocument, Coreference]):
         return "conll_f1"
 
     def count(self, truth: Document, predicted: Document) -> Counts:
-        return count_entities(truth.entities, predicted.entities)
+        exact = count_entities(truth.entities, predicted.entities)
+        if truth.parents is None:
+            return exact
+        entities = corefud.comparable(truth.entities, predicted.entities, truth.parents)
+        return {
+            **count_entities(*entities),
+            **{(f"exact {side}", metric): x for (side, metric), x in exact.items()},
+            ("documents", "with trees" if truth.parents else "without trees"): 1,
+        }
 
     def score(self, counts: Counts) -> Assessment:
-        return score_entities(counts)
+        scores = score_entities(counts).overall
+        if counts.get(("documents", "with trees")):
+            definition = "CorefUD: mentions match by head, and singletons are left out"
+        elif counts.get(("documents", "without trees")):
+            definition = "CorefUD: singletons are left out; with no trees, mentions match exactly"
+        else:
+            return Assessment(
+                scores, {}, "CoNLL-2012: mentions match exactly, and singletons count"
+            )
+        exact = {(x.removeprefix("exact "), y): n for (x, y), n in counts.items() if "exact" in x}
+        scores["exact_f1_with_singletons"] = score_entities(exact).overall["conll_f1"]
+        return Assessment(scores, {}, definition)
 
-    @classmethod
-    def read_inputs(cls, text: str, options: ReadOptions) -> Iterator[Any]:
-        if re.search(r"(?i)[._]conllu?(\.\w+)?$", text):
-            return (document.sentences for document in _read(text, options.encoding))
-        return super().read_inputs(text, options)
-
-    def parse(self, item: Any, splitter: Tokenizer, where: str) -> RawDocument:
+    def parse(self, item: Any, splitter: Tokenizer) -> RawDocument:
         if is_list(item) and any(map(is_list, item)):
-            sentences = [splitter.tokenize(as_text(sentence, where)) for sentence in item]
+            sentences = [splitter.tokenize(as_text(sentence)) for sentence in item]
             text = split_text(Tokens.of(list(itertools.chain(*sentences))), splitter)
         else:
-            text = split_text(as_text(item, where), splitter)
+            text = split_text(as_text(item), splitter)
             sentences = _sentences(text)
-        check_tokens(text.words, where, MAX_DOCUMENT_WORDS)
+        check_tokens(text.words, MAX_DOCUMENT_WORDS)
         return RawDocument(text, sentences)
 
     def predict(
@@ -265,24 +273,6 @@ def _sentences(text: SplitText) -> list[list[str]]:
     word_ends = np.cumsum([len("".join(text.text[a:b].split())) for a, b in text.offsets])
     edges = np.unique([0, *np.searchsorted(word_ends, sentence_ends, "right"), len(text.words)])
     return [text.words[start:end] for start, end in itertools.pairwise(edges)]
-
-
-def _read(path: PathLike, encoding: str) -> list[Document]:
-    lines = read_whole(path, encoding)
-    return (read_corefud if is_conllu(lines) else read_conll_documents)(lines, str(path))
-
-
-def _read_labelled(path: PathLike, encoding: str) -> list[Document]:
-    documents = _read(path, encoding)
-    widths = [end - start for x in documents for entity in x.entities for start, end in entity]
-    if not widths:
-        raise BilmError(
-            f"{path} has no examples: it marks no mention, in its last column or with Entity=."
-        )
-    log.info(f"{path}: {len(documents):,} documents, {len(widths):,} mentions")
-    if long := sum(width > WIDTHS for width in widths):
-        log.info(f"  {long:,} mentions are longer than {WIDTHS} words, and so always missed")
-    return documents
 
 
 TASK = Coref

@@ -1,11 +1,5 @@
 """`qa`: the span of a passage that answers a question."""
 
-import logging
-import re
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +8,7 @@ from jaxtyping import Array, Float, PyTree
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 
-from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.io.paths import PathLike
 from bilm_jax.model.encoder import Affine
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.tasks.batches import Instance, Sentence
@@ -26,29 +18,17 @@ from bilm_jax.tasks.layers.forward import IMPOSSIBLE, Forward
 from bilm_jax.tasks.layers.text_encoder import TextEncoder
 from bilm_jax.tasks.predictions import Answered, Span
 from bilm_jax.tasks.raw_text import SplitText, as_two_texts, check_tokens, split_text
-from bilm_jax.tasks.readers.squad import Question, squad_questions
-from bilm_jax.tasks.readers.two_texts import read_text_lines, unlabelled_pairs
+from bilm_jax.tasks.readers.squad import Asked, QuestionReader
 from bilm_jax.tasks.scorers.counts import Assessment, Counts
 from bilm_jax.tasks.scorers.squad import count_answer, score_answers
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
-from bilm_jax.text.reader import ReadOptions, read_whole
+from bilm_jax.tasks.task import Batch, Outputs, Run, Task
 from bilm_jax.text.tokenizers import Tokenizer
 
 _LONGEST_ANSWER = 30  # words
-_COLUMN_NAMES = [("question", "context"), ("question", "passage")]
-
-log = logging.getLogger(__name__)
 
 
-class Asked(NamedTuple):
-    question: list[str]
-    passage: SplitText
-    answers: list[tuple[int, str]]
-    """Each one's offset in the passage, and its text."""
-
-
-class Reader(nnx.Module):
+class AnswerFinder(nnx.Module):
     def __init__(self, source: WeightSource, spec: TaskSpec) -> None:
         self.encoder = TextEncoder(source, spec, MATCH_FLAGS)
         self.comparison = Comparison(source, self.encoder.dim, spec.cells)
@@ -72,17 +52,13 @@ class Reader(nnx.Module):
 
 
 class QuestionAnswering(Task[Asked, Asked, Answered]):
+    reader = QuestionReader
     epochs = 3
     cells = 64
     splitter = "words"
 
-    @classmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Asked]]:
-        splitter = cls.word_splitter(reading.tokenizer, reading.splitter)
-        return [_read_squad(path, reading.encoding, splitter) for path in paths]
-
-    def network(self, source: WeightSource) -> Reader:
-        return Reader(source, self.spec)
+    def network(self, source: WeightSource) -> AnswerFinder:
+        return AnswerFinder(source, self.spec)
 
     def instances(self, example: Asked) -> list[Instance]:
         passage = Sentence.of_words(example.passage.words, self.tokenizer)
@@ -122,23 +98,15 @@ class QuestionAnswering(Task[Asked, Asked, Answered]):
 
     def count(self, truth: Asked, predicted: Asked) -> Counts:
         ((_, answer),) = predicted.answers
-        return count_answer([text for _, text in truth.answers], answer)
+        return count_answer(truth.aliases or [text for _, text in truth.answers], answer)
 
     def score(self, counts: Counts) -> Assessment:
         return score_answers(counts)
 
-    @classmethod
-    def read_inputs(cls, text: str, options: ReadOptions) -> Iterator[tuple[str, str]]:
-        lines, name = read_text_lines(text, options.encoding)
-        start = "".join(lines[:10]).lstrip()
-        if start.startswith("{") and re.search(r'"data"\s*:\s*\[', start):
-            return ((asked.text, asked.passage) for asked in squad_questions(lines, name))
-        return unlabelled_pairs(lines, name, _COLUMN_NAMES, options)
-
-    def parse(self, item: object, splitter: Tokenizer, where: str) -> Asked:
-        question, passage = as_two_texts(item, where, "question, passage")
+    def parse(self, item: object, splitter: Tokenizer) -> Asked:
+        question, passage = as_two_texts(item, "question, passage")
         asked = Asked(splitter.tokenize(question), split_text(passage, splitter), [])
-        check_tokens(max(asked.question, asked.passage.words, key=len), where)
+        check_tokens(max(asked.question, asked.passage.words, key=len))
         return asked
 
     def predict(self, inputs: list[Asked], run: Run[Asked], weights: Arrays) -> list[Answered]:
@@ -154,40 +122,6 @@ class QuestionAnswering(Task[Asked, Asked, Answered]):
 
 def _has_words(asked: Asked) -> bool:
     return bool(asked.question and asked.passage.words)
-
-
-def _read_squad(path: PathLike, encoding: str, splitter: Tokenizer) -> list[Asked]:
-    split = cache(partial(split_text, splitter=splitter))
-    examples = []
-    for question in squad_questions(read_whole(path, encoding), str(path)):
-        where = f"{path}, question {question.id}"
-        _check_answers(question, where)
-        asked = Asked(splitter.tokenize(question.text), split(question.passage), question.answers)
-        if not asked.question:
-            raise BilmError(f"{where} is blank.")
-        check_tokens(max(asked.question, asked.passage.words, key=len), where)
-        examples.append(asked)
-    if not examples:
-        raise BilmError(f"{path} has no examples.")
-    first = examples[0]
-    log.info(f"{path}: {len(examples):,} questions")
-    log.info(f"  The first is {' '.join(first.question)[:100]!r}: {first.answers[0][1][:100]!r}")
-    return examples
-
-
-def _check_answers(question: Question, where: str) -> None:
-    if not question.answers:
-        raise BilmError(
-            f"{where} has no answer. `qa` always answers, as in SQuAD v1.1, so leave out the "
-            "unanswerable questions of SQuAD 2.0."
-        )
-    for start, text in question.answers:
-        found = question.passage[start : start + len(text)]
-        if start < 0 or found != text or not text.strip():
-            raise BilmError(
-                f"{where}: the answer is {text[:60]!r}, but at answer_start {start} the context "
-                f"has {found[:60]!r}. Offsets count characters, from 0."
-            )
 
 
 TASK = QuestionAnswering

@@ -3,8 +3,6 @@
 Told of none, the same tagger marks all of a sentence's predicates. That is how raw text gets them.
 """
 
-import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,7 +14,6 @@ from jaxtyping import Array, Float, PyTree
 
 from bilm_jax.errors import BilmError
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.io.paths import PathLike
 from bilm_jax.model.encoder import Affine
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.tasks.batches import Instance, Sentence
@@ -26,21 +23,18 @@ from bilm_jax.tasks.layers.tagging import TagScores, TagSet, WordScores
 from bilm_jax.tasks.layers.text_encoder import FLAG, TextEncoder
 from bilm_jax.tasks.predictions import Frame, Roles, Span
 from bilm_jax.tasks.raw_text import SplitText, as_text, check_tokens, split_text
-from bilm_jax.tasks.readers.conll2012 import Propositions, read_propositions
 from bilm_jax.tasks.readers.labels import MAX_LABELS, label_set
+from bilm_jax.tasks.readers.propositions import PropositionReader, Propositions
 from bilm_jax.tasks.schemes import WordSpan, bio_tags, spans
 from bilm_jax.tasks.scorers.counts import Assessment, Counts, total
 from bilm_jax.tasks.scorers.labels import retrieval, score_items
 from bilm_jax.tasks.scorers.roles import PREDICATE, count_roles
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
-from bilm_jax.text.reader import read_whole
+from bilm_jax.tasks.task import Batch, Outputs, Run, Task
 from bilm_jax.text.tokenizers import Tokenizer
 
 _DISTANCES = (1, 2, 3, 5, 9, 17)  # from the predicate, in tokens: where each flag begins
 _FLAGS = 1 + 2 * len(_DISTANCES)
-
-log = logging.getLogger(__name__)
 
 
 class RoleTagger(nnx.Module):
@@ -60,13 +54,10 @@ class RoleTagger(nnx.Module):
 
 
 class SemanticRoles(Task[Propositions, SplitText, Roles]):
+    reader = PropositionReader
     epochs = 4
     cells = 64
     splitter = "words"
-
-    @classmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Propositions]]:
-        return [_read(path, reading.encoding) for path in paths]
 
     @classmethod
     def specify(cls, spec: TaskSpec, train: Sequence[Propositions]) -> TaskSpec:
@@ -124,13 +115,13 @@ class SemanticRoles(Task[Propositions, SplitText, Roles]):
         return total([predicates, *map(count_roles, truth.phrases, predicted.phrases)])
 
     def score(self, counts: Counts) -> Assessment:
-        overall, by_type = score_items(counts)
+        roles = score_items(counts)
         found = retrieval(*(counts["predicates", x] for x in ("right", "true", "predicted")))
-        return Assessment(overall | {"predicate_f1": found["f1"]}, by_type)
+        return Assessment(roles.overall | {"predicate_f1": found["f1"]}, roles.by_type)
 
-    def parse(self, item: object, splitter: Tokenizer, where: str) -> SplitText:
-        text = split_text(as_text(item, where), splitter)
-        check_tokens(text.words, where)
+    def parse(self, item: object, splitter: Tokenizer) -> SplitText:
+        text = split_text(as_text(item), splitter)
+        check_tokens(text.words)
         return text
 
     def predict(
@@ -187,16 +178,6 @@ def _flags(sentence: Sentence, start: int, end: int) -> Float[np.ndarray, "token
     after = np.digitize(positions - edges[end] + 1, _DISTANCES)
     chosen = np.where(after > 0, len(_DISTANCES) + after, before)
     return FLAG * np.eye(_FLAGS, dtype=np.float32)[chosen]
-
-
-def _read(path: PathLike, encoding: str) -> list[Propositions]:
-    sentences = read_propositions(read_whole(path, encoding), str(path))
-    roles = Counter(x.label for sentence in sentences for own in sentence.phrases for x in own)
-    if not (predicates := roles.pop(PREDICATE, 0)):
-        raise BilmError(f"{path} has no examples: no column marks a predicate with (V*).")
-    shown = ", ".join(role for role, _ in roles.most_common(5))
-    log.info(f"{path}: {len(sentences):,} sentences, {predicates:,} predicates, roles like {shown}")
-    return sentences
 
 
 TASK = SemanticRoles

@@ -4,32 +4,31 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from bilm_jax.formats.stored_model import Arrays
-from bilm_jax.inference.model import check_length
-from bilm_jax.io.paths import PathLike
+from bilm_jax.inference.model import MAX_EMBEDDED_TOKENS
 from bilm_jax.model.weights import WeightSource
 from bilm_jax.tasks.batches import Instance, Sentence
 from bilm_jax.tasks.layers.forward import Forward
 from bilm_jax.tasks.layers.tagging import TagScores, TagSet, WordScores
 from bilm_jax.tasks.layers.text_encoder import TextEncoder
 from bilm_jax.tasks.predictions import Tagged
-from bilm_jax.tasks.raw_text import SplitText, as_text, split_text
-from bilm_jax.tasks.readers.columns import Columns
+from bilm_jax.tasks.raw_text import SplitText, as_text, check_tokens, split_text
 from bilm_jax.tasks.readers.labels import label_set
-from bilm_jax.tasks.readers.tables import Example, SplitExample, read_labelled
+from bilm_jax.tasks.readers.reader import Reader
+from bilm_jax.tasks.readers.tagged import TaggedWords, TagReader
 from bilm_jax.tasks.schemes import is_span_tag, marks_spans, scheme_of
-from bilm_jax.tasks.scorers.counts import Assessment, Counts
+from bilm_jax.tasks.scorers.counts import Assessment, Counts, total
 from bilm_jax.tasks.scorers.labels import count_labels, score_labels
 from bilm_jax.tasks.spec import TaskSpec
-from bilm_jax.tasks.task import Batch, Outputs, Reading, Run, Task
+from bilm_jax.tasks.task import Batch, Outputs, Run, Task
+from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -44,26 +43,25 @@ class Tagger(nnx.Module):
         return self.scores(self.encoder(batch.texts[0], forward), forward)
 
 
-class Tag(Task[Example, SplitText, Tagged]):
+class Tag(Task[TaggedWords, SplitText, Tagged]):
+    reader = TagReader
     reading_flags = "text_column", "label_column", "tag_names"
 
     @classmethod
-    def read(cls, paths: Sequence[PathLike], reading: Reading) -> list[list[Example]]:
-        columns = Columns.of(True, reading.text_column, reading.label_column)
-        splitter = cls.word_splitter(reading.tokenizer, reading.splitter or "words")
-        return read_labelled(
-            paths, columns, splitter, reading.encoding, reading.known_labels, reading.tag_names
-        )
+    def reader_for(cls, spec: TaskSpec, tokenizer: Tokenizer, options: ReadOptions) -> Reader:
+        """Only a file with character offsets has raw text to split."""
+        spec = replace(spec, splitter=spec.splitter or "words")
+        return super().reader_for(spec, tokenizer, options)
 
     @classmethod
-    def specify(cls, spec: TaskSpec, train: Sequence[Example]) -> TaskSpec:
+    def specify(cls, spec: TaskSpec, train: Sequence[TaggedWords]) -> TaskSpec:
         labels = label_set(example.labels for example in train)
         scheme = scheme_of(Counter(tag for example in train for tag in example.labels))
         if scheme == "io":
             log.info("The tags have no B- or I-, so each run of one tag is scored as a span.")
         if not scheme:
             _warn_of_hidden_spans(labels)
-        if isinstance(train[0], SplitExample):  # `predict` must split text as `read` did
+        if train[0].inexact is not None:  # `predict` must split text as the reader did
             spec = replace(spec, splitter=spec.splitter or "words")
         return replace(spec, labels=labels, scheme=scheme, crf=scheme is not None)
 
@@ -76,21 +74,21 @@ class Tag(Task[Example, SplitText, Tagged]):
     def network(self, source: WeightSource) -> Tagger:
         return Tagger(source, self.spec)
 
-    def initial_weights(self, train: Sequence[Example]) -> Arrays:
+    def initial_weights(self, train: Sequence[TaggedWords]) -> Arrays:
         return self.tag_set.initial_weights(example.labels for example in train)
 
-    def instances(self, example: Example) -> list[Instance]:
+    def instances(self, example: TaggedWords) -> list[Instance]:
         return [Instance((Sentence.of_words(example.words, self.tokenizer),))]
 
-    def targets(self, example: Example, instances: list[Instance]) -> list[np.ndarray]:
+    def targets(self, example: TaggedWords, instances: list[Instance]) -> list[np.ndarray]:
         return [self.tag_set.targets(example.labels, instances[0].texts[0])]
 
     def loss(self, outputs: Array, targets: Array, weights: PyTree) -> Float[Array, ""]:
         return self.tag_set.loss(outputs, targets, weights)
 
-    def decode(self, example: Example, outputs: Outputs, weights: Arrays) -> Example:
+    def decode(self, example: TaggedWords, outputs: Outputs, weights: Arrays) -> TaggedWords:
         scores = self._word_scores(example.words, outputs)
-        return Example(example.words, self.tag_set.best_tags(scores, weights))
+        return TaggedWords(example.words, self.tag_set.best_tags(scores, weights))
 
     def _word_scores(self, words: list[str], outputs: Outputs) -> WordScores:
         return outputs[0][Sentence.of_words(words, self.tokenizer).starts]
@@ -99,35 +97,38 @@ class Tag(Task[Example, SplitText, Tagged]):
     def metric(self) -> str:
         return "span_f1" if self.tag_set.scheme else "accuracy"
 
-    def count(self, truth: Example, predicted: Example) -> Counts:
-        return count_labels(truth.labels, predicted.labels, self.tag_set.scheme)
+    def count(self, truth: TaggedWords, predicted: TaggedWords) -> Counts:
+        labels = list(truth.labels)
+        for start, end, _ in truth.inexact or ():
+            labels[start:end] = ["O"] * (end - start)
+        missed = [{("true", span.label): 1} for span in truth.inexact or ()]
+        return total([count_labels(labels, predicted.labels, self.tag_set.scheme), *missed])
 
     def score(self, counts: Counts) -> Assessment:
         return score_labels(counts, by_span=self.tag_set.scheme is not None)
 
-    def parse(self, item: object, splitter: Tokenizer, where: str) -> SplitText:
-        text = split_text(as_text(item, where), splitter)
-        check_length(len(text.words), where)
+    def parse(self, item: object, splitter: Tokenizer) -> SplitText:
+        text = split_text(as_text(item), splitter)
+        check_tokens(text.words, MAX_EMBEDDED_TOKENS)
         return text
 
-    def predict(self, inputs: list[SplitText], run: Run[Example], weights: Arrays) -> list[Tagged]:
-        outputs = iter(run([Example(text.words, []) for text in inputs if text.words]))
+    def predict(
+        self, inputs: list[SplitText], run: Run[TaggedWords], weights: Arrays
+    ) -> list[Tagged]:
+        outputs = iter(run([TaggedWords(text.words, []) for text in inputs if text.words]))
         return [
-            self._tagged(text, next(outputs), weights) if text.words else Tagged([], [])
+            self._tagged(text, next(outputs), weights) if text.words else Tagged([], [], [])
             for text in inputs
         ]
 
     def _tagged(self, text: SplitText, outputs: Outputs, weights: Arrays) -> Tagged:
         scores = self._word_scores(text.words, outputs)
-        tagged = Tagged(text.words, self.tag_set.best_tags(scores, weights))
-        tagged.spans = self.tag_set.spans(text, tagged.tags, scores, weights)
-        return tagged
+        tags = self.tag_set.best_tags(scores, weights)
+        return Tagged(text.words, tags, self.tag_set.spans(text, tags, scores, weights))
 
     def as_text(self, prediction: Tagged) -> str:
-        return "".join(f"{token}\t{tag}\n" for token, tag in zip(*prediction, strict=True))
-
-    def as_json(self, prediction: Tagged) -> dict[str, Any]:
-        return prediction._asdict() | {"spans": [asdict(span) for span in prediction.spans]}
+        rows = zip(prediction.tokens, prediction.tags, strict=True)
+        return "".join(f"{token}\t{tag}\n" for token, tag in rows)
 
 
 def _warn_of_hidden_spans(labels: Sequence[str]) -> None:

@@ -1,1 +1,1 @@
-"""Readers of labelled files."""
+"""From records to each task's examples. No JAX."""

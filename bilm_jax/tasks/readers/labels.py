@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from bilm_jax.errors import BilmError
-from bilm_jax.tasks.readers.layouts import Table
-from bilm_jax.text.tables import Row
+from bilm_jax.tasks.schemes import is_span_tag
+from bilm_jax.text.reading.columns import Names
+from bilm_jax.text.reading.table import BadRowError, Record, Table
 from bilm_jax.text.tokenizers import Tokens
 
 MAX_LABELS = 5_000
 
 _FASTTEXT = "__label__"
 _FEW_CLASSES = 20  # more real numbers than this are a scale, and not a set of ratings
-_OWN_MODEL = "For that, build a model on bilm_jax.Elmo or bilm_jax.torch.Elmo."
-_COLUMNS = "If that is wrong, see --text-column and --label-column."
+_OWN_MODEL = "For that, build a model on bilm_jax.Elmo or bilm_jax.torch.Elmo"
+_HEADINGS = {"text", "sentence", "review", "token", "word", "label", "class", "category", "tag"}
 
 log = logging.getLogger(__name__)
 
@@ -30,62 +31,77 @@ def label_set(train: Iterable[Sequence[str]]) -> tuple[str, ...]:
     return labels
 
 
-def unified(labels: Sequence[str], known: Collection[str]) -> list[str]:
-    """Spreadsheets and pandas write one number as both `1` and `1.0`. Each gets one spelling: that
-    of the `known` labels, or else the shortest."""
-
-    def number(label: str) -> str:
-        return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
-
-    spellings: dict[str, str] = {}
-    for label in [*sorted(known, key=len), *sorted(set(labels), key=len)]:
-        spellings.setdefault(number(label), str(label))
-    meant = {x: str(x) if x in known else spellings[number(x)] for x in set(labels)}
-    return [meant[label] for label in labels]
+def accepted(table: Table, columns: Names) -> list[Record]:
+    """The table's records, but for those that an annotator turned down in Prodigy."""
+    if "answer" in columns or "answer" not in table.columns:
+        return table.kept(columns)
+    records = table.kept([*columns, "answer"])
+    kept = [x for x in records if x.fields.get("answer") not in ("reject", "ignore")]
+    if left_out := len(records) - len(kept):
+        log.info(f"{table.name}: skipping {left_out:,} records whose answer is reject or ignore")
+    return kept
 
 
-def named_tags(
-    table: Table, rows: Sequence[Row], tags: Sequence[str], names: Sequence[str]
-) -> list[str]:
+def spellings(found: Counter[str], known: Collection[str], *, ignore_case: bool) -> dict[str, str]:
+    """Gives `1` and `1.0` one spelling, and with `ignore_case` also `Yes` and `yes`. That is the
+    `known` one, or else the shortest and then the commonest."""
+
+    def meaning(label: str) -> str:
+        plain = re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+        return plain.lower() if ignore_case and len(plain) > 1 else plain
+
+    chosen: dict[str, str] = {}
+    for label in [*sorted(known, key=len), *sorted(found, key=lambda x: (len(x), -found[x]))]:
+        chosen.setdefault(meaning(label), label)
+    meant = {label: label if label in known else chosen[meaning(label)] for label in found}
+    if changed := [f"{x!r} as {y!r}" for x, y in meant.items() if x != y]:
+        log.info(f"Reading the labels {', '.join(changed[:10])}")
+    return meant
+
+
+def named_tags(tags: list[str], names: Sequence[str]) -> list[str]:
     """A tag is its number in `names`, or is already one of them."""
-    meant = {str(number): name for number, name in enumerate(names)}
-    meant = {name: name for name in names} | meant
-    tags = unified(tags, meant)
-    for row, tag in zip(rows, tags, strict=True):
-        if tag not in meant:
-            problem = f"--tag-names has the numbers 0 to {len(names) - 1}, and no tag {tag[:30]!r}"
-            raise table.malformed(row, problem)
-    return [meant[tag] for tag in tags]
+    if not names:
+        return tags
+    meant = {name: name for name in names} | {str(i): name for i, name in enumerate(names)}
+    try:
+        return [meant[tag.removesuffix(".0")] for tag in tags]
+    except KeyError as tag:
+        problem = f"--tag-names has the numbers 0 to {len(names) - 1}, and no tag {tag!s:.30}"
+        raise BadRowError(problem) from None
 
 
-def refuse_several_labels(
-    table: Table, rows: Sequence[Row], texts: Sequence[str], labels: Sequence[str]
-) -> None:
-    distinct = set(labels)
-    joined = {label for label in distinct if _joins_labels(label, distinct)}
-    for row, text, label in zip(rows, texts, labels, strict=True):
-        is_list = isinstance(label, Tokens) and len(label.tokens) > 1
-        in_fasttext = _FASTTEXT in label and _FASTTEXT in text
-        if is_list or in_fasttext or label in joined:
-            raise BilmError(
-                f"{table.where(row)}: the example has several labels, and a task gives each text "
-                f"only one. {_OWN_MODEL}"
-            )
-
-
-def _joins_labels(label: str, labels: Collection[str]) -> bool:
-    """As `['a', 'b']`, or as `a,b` where `a` and `b` are also labels on their own."""
-    if re.fullmatch(r"\[.+,.+\]", label) or label.count(_FASTTEXT) > 1:
-        return True
+def refuse_several_labels(text: str, label: str, labels: Collection[str]) -> None:
+    """As a list, as `['a', 'b']`, as in fastText, or as `a,b` where each is also a label."""
     parts = [part.strip() for part in re.split(r"[,;|]", label)]
-    if len(parts) > 1 and not re.fullmatch(r"-?\d+,\d+", label):  # that may be a decimal comma
-        return all(part in labels for part in parts)
-    return False
+    has_decimal_comma = re.fullmatch(r"-?\d+,\d+", label)
+    if (
+        (isinstance(label, Tokens) and len(label.tokens) > 1)
+        or re.fullmatch(r"\[.+,.+\]", label)
+        or (_FASTTEXT in label and (label + text).count(_FASTTEXT) > 1)
+        or (len(parts) > 1 and not has_decimal_comma and all(part in labels for part in parts))
+    ):
+        problem = "the example has several labels, and a task gives each text only one"
+        raise BadRowError(f"{problem}. {_OWN_MODEL}")
 
 
-def refuse_regression(table: Table, labels: Counter[str]) -> None:
-    are_numbers = all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", x) for x in labels)
-    are_real = are_numbers and any(re.search(r"[.,]\d*[1-9]", label) for label in labels)
+def refuse_header(table: Table, text: str, labels: list[str], known: Collection[str]) -> None:
+    """A header of unknown names shows as a first label that is unlike the others."""
+    first = labels[0]
+    others = Counter(labels[1:])
+    if table.has_header or len(labels) < 3 or first in others or first in known:
+        return
+    kinds = (is_span_tag, str.isupper, _is_number)
+    is_odd = any(all(map(is_of_kind, others)) and not is_of_kind(first) for is_of_kind in kinds)
+    is_alone = len(labels) > 4 and min(others.values()) > 1 and not is_span_tag(first)
+    has_heading = not _HEADINGS.isdisjoint([text.lower(), first.lower()]) and not first.isupper()
+    if (is_odd or is_alone or has_heading) and not _is_number(first) and len(text.split()) < 6:
+        remedy = "Name its columns with --text-column and --label-column, or else add a header"
+        table.refuse("that row may be a header", remedy)
+
+
+def refuse_regression(name: str, labels: Counter[str]) -> None:
+    are_real = all(map(_is_number, labels)) and any(re.search(r"[.,]\d*[1-9]", x) for x in labels)
     singles = sum(count == 1 for count in labels.values())
     if len(labels) > _FEW_CLASSES and singles > labels.total() / 2:
         problem = "labels that hardly repeat"
@@ -95,28 +111,33 @@ def refuse_regression(table: Table, labels: Counter[str]) -> None:
         return
     shown = ", ".join(repr(label[:20]) for label in list(labels)[:3])
     raise BilmError(
-        f"{table.name} has {problem}: {len(labels):,} in {labels.total():,} examples, such as "
-        f"{shown}. See --label-column. Each label is a class, and no task does regression. "
-        f"{_OWN_MODEL}"
+        f"{name} has {problem}: {len(labels):,} in {labels.total():,} examples, such as {shown}. "
+        f"See --label-column. Each label is a class, and no task does regression. {_OWN_MODEL}."
     )
 
 
 def check_and_describe(
-    table: Table, examples: int, first: str, labels: Counter[str], known: Collection[str]
+    name: str, examples: Sequence[Sequence[list[str]]], labels: Counter[str], known: Collection[str]
 ) -> None:
-    """`first` shows the first example as it was understood."""
-    first = f"The first example is {first}"
+    """Each example is its texts' tokens, and then its labels."""
+    *texts, own = (repr(" ".join(part)[:100]) for part in examples[0])
+    first = f"The first example is {' and '.join(texts)}, labelled {own}"
+    remedy = "If that is wrong, see --text-column and --label-column."
     if len(labels) > MAX_LABELS:
         problem = f"has {len(labels):,} different labels; the limit is {MAX_LABELS:,}"
-        raise BilmError(f"{table.name} {problem}. {first}. {_COLUMNS}")
+        raise BilmError(f"{name} {problem}. {first}. {remedy}")
     if known and set(known).isdisjoint(labels):
         problem = "has none of the model's labels, which are the training file's"
-        raise BilmError(f"{table.name} {problem}. {first}. {_COLUMNS}")
+        raise BilmError(f"{name} {problem}. {first}. {remedy}")
     shown = ", ".join(repr(label[:30]) for label, _ in labels.most_common(5))
-    log.info(f"{table.name}: {examples:,} examples, {len(labels):,} labels, such as {shown}")
+    log.info(f"{name}: {len(examples):,} examples, {len(labels):,} labels, such as {shown}")
     log.info(f"  {first}")
     if known and (unseen := sorted(set(labels) - set(known))):
         log.warning(f"Never seen in training, and so always missed: {', '.join(unseen[:10])}")
     lowered = Counter(label.lower() for label in labels)
     if alike := sorted(label for label in labels if lowered[label.lower()] > 1):
         log.warning(f"These labels differ only in case, and stay apart: {', '.join(alike[:10])}")
+
+
+def _is_number(label: str) -> bool:
+    return re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", label) is not None

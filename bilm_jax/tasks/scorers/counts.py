@@ -17,6 +17,8 @@ class Assessment(NamedTuple):
     by_type: dict[str, Scores]
     """`precision`, `recall`, `f1`, the true `count` and the number `predicted`, for each label,
     type of span or role."""
+    definition: str | None = None
+    """For `coref`, which benchmark's rules gave the scores. The file's format decides that."""
 
 
 def total(counts: Iterable[Counts]) -> Counts:

@@ -32,11 +32,10 @@ def count_labels(
 
 
 def score_labels(counts: Counts, by_span: bool) -> Assessment:
-    overall, by_type = score_items(counts)
-    if not by_span:
-        overall = {"macro_f1": overall["macro_f1"]}
+    items = score_items(counts)
+    overall = items.overall if by_span else {"macro_f1": items.overall["macro_f1"]}
     accuracy = ratio(counts["right labels", ""], counts["labels", ""])
-    return Assessment({"accuracy": accuracy} | overall, by_type)
+    return Assessment({"accuracy": accuracy} | overall, items.by_type)
 
 
 def score_items(counts: Counts) -> Assessment:

@@ -33,7 +33,7 @@ def read_conllu(origin: Origin, lines: Iterable[str]) -> Table:
         for line, cells in sentence.rows:
             if len(cells) < len(CONLLU) or not _WORD_NUMBER.fullmatch(cells[0]) or not cells[1]:
                 problem = f"expected CoNLL-U's ten columns, divided by tabs: {cells!r:.80}"
-                return Sentence(line, {}, BadRowError(problem), comments=sentence.comments)
+                return Sentence(line, {}, BadRowError(problem, line), comments=sentence.comments)
         words = [cells for _, cells in sentence.rows if cells[0].isdecimal()]
         sentence.fields = dict(zip(CONLLU, zip(*words, strict=False), strict=False))
         return sentence
@@ -69,6 +69,10 @@ def read_conll(origin: Origin, lines: Iterator[str]) -> Table:
                 sentence.problem = sentence.problem or BadRowError(
                     f"{problem}: {cells!r:.80}", line
                 )
+            elif word == CONLL_2012_WORD and cells[word] == "[WORD]":
+                raise BilmError(
+                    f"{origin.name}, line {line}: this is a skeleton. Fill in its words."
+                )
         columns = itertools.zip_longest(*(cells for _, cells in sentence.rows), fillvalue="")
         sentence.fields = {str(number): cells for number, cells in enumerate(columns, 1)}
         return sentence
@@ -89,7 +93,8 @@ def _word_column(sample: list[Sentence]) -> int:
 
     def is_conll_2012(sentence: Sentence) -> bool:
         numbers = [cells[2] if len(cells) > CONLL_2012_WORD else "" for _, cells in sentence.rows]
-        return any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
+        start = int(numbers[0]) if re.fullmatch(r"\d{1,9}", numbers[0]) else 0
+        return numbers == [str(start + i) for i in range(len(numbers))]
 
     def is_numbered(sentence: Sentence) -> bool:
         return all(

@@ -65,7 +65,7 @@ def _by_name_or_content(name: str, lines: list[str]) -> Format | None:
     words = [line[:_SAMPLE_WIDTH].strip() for line in lines[:50] if not line.startswith("#")]
     if words and re.fullmatch(r"[\d.-]+(\t[^\t]*){9}", words[0]) and "\t_" in "".join(words):
         return "conllu"
-    has_tags = _most(r"^(\S+\s+)+(O|[BIESLU]-\S+)$", words) and re.search(r"\s[BIS]-", str(words))
+    has_tags = _most(r"\s(O|[BIESLU]-\S+)$", words) and re.search(r"\s[BIS]-", str(words))
     has_documents = re.match(r"-DOCSTART-|#\s*begin document", lines[0])
     return "conll" if has_tags or has_documents else named
 
@@ -84,12 +84,16 @@ def _with_header(head: list[str], schema: Schema, format: Format | None) -> Layo
     usual = {name for role in schema.roles for names in role.usual for name in names}
     chosen = {x.lower() for role in schema.roles for x in (*role.given_names, *role.stored)}
     chosen = {name for name in chosen if not name.isdecimal()}
-    wanted = chosen if schema.label or schema.by_word else chosen | usual
+    wanted = set(chosen)
+    if not schema.by_word:  # or else any name may be a word
+        wanted |= {"label"} if schema.label else usual
     if not schema.label:
-        wanted = wanted | {"text"}
+        wanted.add("text")
     known = _COMMON_NAMES | usual | chosen
     is_table = format in ("csv", "tsv")
-    candidates = ((i, line) for i, line in enumerate(head) if re.search(r"\w", line))
+    candidates = (
+        (i, line[:_SAMPLE_WIDTH]) for i, line in enumerate(head) if re.search(r"\w", line)
+    )
     for rank, (above, line) in enumerate(itertools.islice(candidates, _HEADER_LINES)):
         rows = {x: _cells(line.lower(), x) for x in _DELIMITERS if x in line}
         if is_table and not rank:  # there may be only one column
@@ -191,7 +195,7 @@ def _most(pattern: str, lines: list[str]) -> bool:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(iter(_loose_rows([line[:_SAMPLE_WIDTH]], delimiter)), [])
+    return next(iter(_loose_rows([line], delimiter)), [])
 
 
 def _loose_rows(lines: list[str], delimiter: str) -> list[list[str]]:

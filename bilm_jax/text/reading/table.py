@@ -71,7 +71,9 @@ class Table:
     ) -> None:
         """Without a header, columns are named by their numbers from 1. `text_column` is given where
         the format itself says which column holds the text."""
-        self.name, self.format, self._skips_bad_rows = origin
+        self.origin = origin
+        self.name = origin.name
+        self.format = origin.format
         self.has_header = has_header
         self.text_column = text_column
         self._records = iter(records)
@@ -86,7 +88,7 @@ class Table:
     def sample(self) -> list[Record]:
         """The first records that are sound and not blank."""
         for record in self._first:
-            if record.problem and not self._skips_bad_rows:
+            if record.problem and not self.origin.skip_bad_rows:
                 self._refuse_row(record, record.problem)
         return [record for record in self._first if record.fields and not record.problem]
 
@@ -121,7 +123,7 @@ class Table:
                     raise record.problem
                 result = read(record) if record.fields else None
             except BadRowError as problem:
-                if not self._skips_bad_rows:
+                if not self.origin.skip_bad_rows:
                     self._refuse_row(record, problem)
                 if not skipped:
                     first = self._describe(record, problem)
