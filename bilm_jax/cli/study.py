@@ -2,8 +2,6 @@
 
 import argparse
 import logging
-import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import bilm_jax
@@ -99,10 +97,9 @@ def _analyze(arguments: argparse.Namespace) -> None:
     sampling = Sampling(arguments.sentences, arguments.min_uses, arguments.seed)
     first = _subject(arguments)
     others = {name: _other_subject(name, first.tokenizer) for name in arguments.compare}
-    with tempfile.TemporaryDirectory() as scratch:
-        sources = repeatable(sources, Path(scratch)) if others else sources
-        analysis = analyze(first, sources, sampling, arguments.word)
-        compared = {name: analyze(x, sources, sampling).figures for name, x in others.items()}
+    sources = repeatable(sources) if others else sources
+    analysis = analyze(first, sources, sampling, arguments.word)
+    compared = {name: analyze(x, sources, sampling).figures for name, x in others.items()}
     if path:
         pages.write(path, analysis_page(analysis, arguments.model, compared))
         log.info(f"Wrote {out}")

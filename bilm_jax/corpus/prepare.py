@@ -2,9 +2,7 @@
 
 import logging
 import os
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 from typing import get_args
 
 from bilm_jax.corpus import pieces, splits
@@ -96,15 +94,14 @@ def prepare(
     if not all(source.is_named for source in sources):
         log.info(f"The training text is in {splits.listed(sources)}")
 
-    with tempfile.TemporaryDirectory() as scratch:
-        if splitter.kind == "sentencepiece" and splitter.pieces is None:
-            sources = repeatable(sources, Path(scratch))
-            trained = pieces.train_pieces(sources, max_vocab or pieces.DEFAULT_PIECES, splitter.nfc)
-            splitter = replace(splitter, pieces=trained)
-        if splitter.pieces and not rule.given:
-            words = [*MARKERS, *(x for x in pieces.list_pieces(splitter) if x not in MARKERS)]
-            rule = replace(rule, given=WordList("the SentencePiece model", words, by_user=False))
-        report = build_corpus(sources, held, out, splitter, rule, deduplicate=deduplicate)
+    if splitter.kind == "sentencepiece" and splitter.pieces is None:
+        sources = repeatable(sources)
+        trained = pieces.train_pieces(sources, max_vocab or pieces.DEFAULT_PIECES, splitter.nfc)
+        splitter = replace(splitter, pieces=trained)
+    if splitter.pieces and not rule.given:
+        words = [*MARKERS, *(x for x in pieces.list_pieces(splitter) if x not in MARKERS)]
+        rule = replace(rule, given=WordList("the SentencePiece model", words, by_user=False))
+    report = build_corpus(sources, held, out, splitter, rule, deduplicate=deduplicate)
     _warn_if_unknown_words_are_not_learned(report)
     if report.dropped_words:
         log.warning(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
+from bilm_jax.corpus.splits import training_files
 from bilm_jax.errors import (
     BilmError,
     require_at_most,
@@ -34,7 +36,7 @@ from bilm_jax.tasks.spec import TaskSpec
 from bilm_jax.tasks.task import Task
 from bilm_jax.tasks.task_model import MANIFEST, Mix, TaskModel, warn_of_labels_never_predicted
 from bilm_jax.text.reader import Format, ReadOptions
-from bilm_jax.text.sources import Texts, find_sources
+from bilm_jax.text.sources import Texts, as_list, find_sources
 from bilm_jax.text.tokenizers import Tokenizer
 
 Mode = Literal["frozen", "lora", "full", "none"]
@@ -183,7 +185,11 @@ def _read(reader: Reader, train: Texts, **scored: Any) -> tuple[dict[str, list[A
     """The training file settles the columns and the labels, so it is read first."""
     given = {name: x for name, x in scored.items() if x is not None and not _is_empty_name(x)}
     held = {name: find_sources(x, reader.options) for name, x in given.items()}
-    examples, reader = reader.read_training(find_sources(train, reader.options))
+    held_paths = {os.path.abspath(x.path) for own in held.values() for x in own if x.path}
+    found = find_sources(train, reader.options)
+    # A folder or a glob may bring the other splits along.
+    found = [x for x in found if x.is_named or os.path.abspath(x.name) not in held_paths]
+    examples, reader = reader.read_training(training_files(found, as_list(train)))
     others = {name: reader.read_training(sources)[0] for name, sources in held.items()}
     return {"train": examples} | others, reader
 

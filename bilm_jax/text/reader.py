@@ -30,7 +30,6 @@ MAX_LINE_CHARACTERS = 32_000_000
 MAX_KEPT_LINES = 10_000_000
 MAX_KEPT_CHARACTERS = 300_000_000
 BLOCK_CHARACTERS = 4_000_000
-COMPRESSED = rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ\x00|\x28\xb5\x2f\xfd"
 
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # pzstd starts with one, which xopen does not know
 _DAMAGE: Any = (EOFError, OSError, UnicodeError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)

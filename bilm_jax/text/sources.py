@@ -4,11 +4,12 @@ import itertools
 import os
 import pickle
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, Protocol
 
 from bilm_jax.errors import BilmError, require_paths
@@ -91,28 +92,31 @@ def unmarked(sources: Iterable[Source]) -> list[Source]:
     return [replace(source, read=partial(read, source)) for source in sources]
 
 
-def repeatable(sources: Sequence[Source], scratch: Path) -> list[Source]:
-    """The same sources, with any that can be read only once, such as a pipe, kept in `scratch`."""
-
-    def spooled(source: Source, path: Path) -> Source:
-        blocks = 0
-        with path.open("wb") as file:
-            for block in source.read():
-                pickle.dump(block, file)  # JSON would turn `Tokens` into plain strings
-                blocks += 1
-
-        def read() -> Iterator[list[str]]:
-            with path.open("rb") as file:
-                yield from (pickle.load(file) for _ in range(blocks))
-
-        return replace(source, read=read, repeatable=True)
-
-    return [s if s.repeatable else spooled(s, scratch / str(i)) for i, s in enumerate(sources)]
+def repeatable(sources: Sequence[Source]) -> list[Source]:
+    """The same sources, with a copy of any that can be read only once, such as a pipe."""
+    return [source if source.repeatable else _spooled(source) for source in sources]
 
 
 def names(sources: Sequence[Named]) -> str:
     more = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
     return sources[0].name + more
+
+
+def _spooled(source: Source) -> Source:
+    # The file has no name, so not even a kill leaves the user's text behind.
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    starts = []
+    for block in source.read():
+        starts.append(file.tell())
+        pickle.dump(block, file)  # JSON would turn `Tokens` into plain strings
+
+    def read() -> Iterator[list[str]]:
+        for start in starts:
+            file.seek(start)
+            yield pickle.load(file)
+
+    weakref.finalize(read, file.close)
+    return replace(source, read=read, repeatable=True)
 
 
 def _sources(text: str, options: ReadOptions, benchmark_part: str) -> Iterator[Source]:
@@ -170,11 +174,13 @@ def _iterable_source(items: Any, options: ReadOptions) -> Source:
         rest = iter(items)
         first = list(itertools.islice(rest, 1))
         rest = itertools.chain(first, rest)
-        if schema.is_kept and first and isinstance(first[0], str):  # the lines of a labelled file
+        holds_texts = bool(first) and isinstance(first[0], str)
+        if holds_texts and schema.is_kept:  # the lines of a labelled file
             lines = (as_string(line).rstrip("\r\n") for line in rest)
             blocks = iter(lambda: list(itertools.islice(lines, SAMPLE_RECORDS)), [])
             return nullcontext(table_of_lines(blocks, name, options, schema))
-        return nullcontext(read_objects(Origin(name, "python", options.skip_bad_rows), rest))
+        origin = Origin(name, "python", options.skip_bad_rows)
+        return nullcontext(read_objects(origin, rest, "text" if holds_texts else None))
 
     read = partial(_texts, open_table, options)
     return Source(name, open_table, read, repeatable=isinstance(items, Sized))

@@ -22,7 +22,7 @@ VOCABULARY_FILE = "vocab.txt"
 _END_OF_LIST = "!!!MAXTERMID"  # a row of the benchmark's official file, which bilm-tf skips
 _COUNT = r'"?\d+(\.\d+)?([eE][-+]?\d+)?"?'
 _WORD_LIST = Schema(
-    Role("--vocab", each_alone("word token count frequency")),
+    Role("--vocab", each_alone("word token")),
     row_pattern=rf"^[^\d\s].*[,;|] ?{_COUNT}([,;|].*)?$|^{_COUNT}[,;|].*[^\d\s,]",
     is_kept=True,
 )
@@ -93,8 +93,8 @@ def read_bilm_tf_vocabulary(path: PathLike) -> Vocabulary:
 
 
 def _rows(table: Table) -> dict[int, list[str]]:
-    if table.format in ("json", "jsonl"):
-        raise BilmError(f"{table.name} is JSON. A vocabulary has one word a row.")
+    if table.format in ("json", "jsonl") and not _WORD_LIST.texts.find(table):
+        raise BilmError(f"{table.name} is JSON with no field 'word'. Give one word a row.")
     if isinstance(table, Lines):
         rows = dict(enumerate(map(str.split, all_lines(table.blocks, table.name)), 1))
         # R and pandas can put every word in quotes.
@@ -103,7 +103,9 @@ def _rows(table: Table) -> dict[int, list[str]]:
     else:
         rows = {}
         for record in table.kept(table.columns):
-            if record.problem and len(record.fields) == len(table.columns):  # a marker has no count
+            if record.problem and not 0 < len(record.fields) < len(
+                table.columns
+            ):  # a marker has no count
                 raise BilmError(f"{table.name}, line {record.number}: {record.problem}.")
             rows[record.number] = filled([record.text(column) for column in record.fields])
     return {number: row for number, row in rows.items() if row and row != [_END_OF_LIST]}

@@ -206,6 +206,12 @@ def test_one_file_is_enough_and_without_a_part_held_out_the_way_to_a_score_is_sh
     bilm(*command, "--valid", 20, "--out", tmp_path / "c").refuses("between 0 and 1")
 
 
+def test_a_folder_does_not_bring_its_other_splits_into_training(bilm, files, tmp_path):
+    command = "finetune", *files("classify"), "--mode=none", "--epochs=1", "--train", tmp_path
+    bilm(*command, "--test=").refuses(tmp_path / "test", "not look like training")
+    assert bilm(*command, "--json").json["examples"] == 96
+
+
 def test_a_class_that_is_never_predicted_is_named_and_lowers_macro_f1(bilm, files, tmp_path):
     arguments = files("classify")
     with open(tmp_path / "test", "a") as test:

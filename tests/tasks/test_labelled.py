@@ -234,7 +234,7 @@ def test_senses_with_or_without_a_header(saved):
         (tagged, "\n \n", "no examples"),
         (tagged, "O\ta\nO\tb\n\nB\tc\n", "does not look like words"),
         (tagged, "Wort\tEtikett\na\tO\n\nb\tO\n", "may be a header"),
-        (tagged, "word,pos,ner\na,N,O\n\nb,N,O\n", "could be 'pos' or 'ner'"),
+        (tagged, "word,pos,ner\na,N,O\n\nb,N,O\n", "could be 'ner' or 'pos'"),
         (tagged, "doc,word,tag\n1,a,O\n2,b,O\n", "where sentences end"),
         (tagged, '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: .* 2 words and 1 tags"),
         (tagged, "".join(f"w{i}\tT{i}\n\n" for i in range(5001)), "5,001 different labels"),

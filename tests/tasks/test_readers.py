@@ -357,7 +357,7 @@ MALFORMED = [
         PROPBANK.replace("(V*)    *", "*       *"),
         "column 9 has roles, but marks no predicate",
     ),
-    ("srl", (MISREAD / "roles-up.conllu").read_text(), "Universal Propositions"),
+    ("srl", conllu(("1", "Anna", "_")), "CoNLL-U, where Universal Propositions"),
     ("qa", (MISREAD / "qa-v2.json").read_text(), "SQuAD 2.0.*--skip-bad-rows"),
     ("qa", (MISREAD / "qa-off-by-one.json").read_text(), "Offsets count characters"),
     ("qa", "Who?\tOdo left.", "reads SQuAD's JSON"),

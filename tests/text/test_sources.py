@@ -67,11 +67,11 @@ def test_parquet_in_a_pipe_is_refused(monkeypatch):
         texts("-")
 
 
-def test_a_record_keeps_its_id_even_if_it_is_empty(tmp_path):
+def test_a_record_keeps_its_id_even_if_it_is_empty():
     sources = find_sources(MISREAD / "nbest.jsonl", ReadOptions())
     assert list(map(id_of, flat(unmarked(sources)))) == ["u1-1", "u1-2", "u1-3"]
     once = find_sources(iter([{"ID": 7, "text": "<s> a </s>"}]), ReadOptions())
-    assert list(map(id_of, flat(unmarked(repeatable(once, tmp_path))))) == [7]
+    assert list(map(id_of, flat(unmarked(repeatable(once))))) == [7]
 
 
 def test_marked_lines_are_the_unmarked_ones():
@@ -110,7 +110,7 @@ def test_one_file_in_another_encoding_is_to_be_converted():
 def test_any_iterable_holds_texts_but_a_list_of_strings_names_files():
     frame = pd.DataFrame({"body": ["a b", None], "stars": [1, 2]})
     for given in (frame["body"], iter(["a b", ""]), np.array(["a b", ""])):
-        assert texts(given) == ["a b", ""]
+        assert texts(given, text_field="for the tables among the sources") == ["a b", ""]
     assert texts(frame.to_dict("records"), text_field="body") == ["a b", ""]
     for given, remedy in [
         (["a b"], r"no such file.*iter\(texts\)"),

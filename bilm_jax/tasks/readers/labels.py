@@ -89,13 +89,14 @@ def refuse_header(table: Table, text: str, labels: list[str], known: Collection[
     """A header of unknown names shows as a first label that is unlike the others."""
     first = labels[0]
     others = Counter(labels[1:])
-    if table.has_header or len(labels) < 3 or first in others or first in known:
+    is_name = re.match(r"[^\W\d]", first) and not is_span_tag(first) and len(text.split()) < 6
+    if table.has_header or not is_name or len(labels) < 3 or first in others or first in known:
         return
     kinds = (is_span_tag, str.isupper, _is_number)
     is_odd = any(all(map(is_of_kind, others)) and not is_of_kind(first) for is_of_kind in kinds)
-    is_alone = len(labels) > 4 and min(others.values()) > 1 and not is_span_tag(first)
-    has_heading = not _HEADINGS.isdisjoint([text.lower(), first.lower()]) and not first.isupper()
-    if (is_odd or is_alone or has_heading) and not _is_number(first) and len(text.split()) < 6:
+    is_alone = len(labels) > 4 and min(others.values()) > 1 and table.format != "conll"
+    has_heading = text.lower() in _HEADINGS and not first.isupper()
+    if is_odd or is_alone or has_heading or first.lower() in _HEADINGS:
         remedy = "Name its columns with --text-column and --label-column, or else add a header"
         table.refuse("that row may be a header", remedy)
 

@@ -53,7 +53,7 @@ class Reader(ABC, Generic[Example]):
         reader = self
         for source in sources:
             with source.open(reader.schema) as table:
-                if not table.columns:  # it is empty
+                if table.is_empty:
                     continue
                 columns = reader.columns(table)
                 examples += (x for x in reader.examples(table, columns) if x is not None)

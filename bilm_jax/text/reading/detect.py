@@ -22,7 +22,7 @@ _SUFFIXES: dict[Format, str] = {
 }
 _DELIMITERS = "\t,;|"
 _HEADER_LINES = 4  # a title may stand above the header
-_COMMON_NAMES = {"id", "idx", "index", "text", "sentence", "label"}
+_COMMON_NAMES = {"id", "idx", "index", "text", "sentence", "label", "count"}
 _SAMPLE_WIDTH = 10_000  # characters of each line
 _MOST = 0.6  # of the lines, so that a few bad rows do not change the format
 
@@ -35,7 +35,7 @@ def binary_format(head: bytes) -> Format | None:
 
 def detect(name: str, head: list[str], schema: Schema, chosen: Format | None) -> Layout:
     """`head` is the file's first block of lines, and `chosen` is `--input-format`."""
-    lines = [line for line in head[:SAMPLE_RECORDS] if line.strip()]
+    lines = list(itertools.islice(filter(str.strip, head), SAMPLE_RECORDS))
     format = chosen or _by_name_or_content(name, lines)
     if not lines:
         return Layout("text")
@@ -110,7 +110,12 @@ def _without_header(name: str, head: list[str], schema: Schema, format: Format |
     def is_title(line: str) -> bool:
         return not line.strip() or (line.startswith("# ") and "\t" not in line)
 
-    lines = [line[:_SAMPLE_WIDTH] for line in head[:SAMPLE_RECORDS] if not is_title(line)]
+    lines = [
+        line[:_SAMPLE_WIDTH]
+        for line in itertools.islice(itertools.filterfalse(is_title, head), SAMPLE_RECORDS)
+    ]
+    if not lines:
+        return Layout("text")
     has_labels = schema.label or (schema.row_pattern and _most(schema.row_pattern, lines))
     is_numbered = any(x.isdecimal() for x in schema.texts.given_names)
     has_tabs = sum("\t" in line.strip() for line in lines) >= len(lines) / 2
@@ -190,8 +195,9 @@ def _has_quoted_breaks(head: list[str], layout: Layout) -> bool:
 
 
 def _most(pattern: str, lines: list[str]) -> bool:
+    """One line is no evidence, unless it has a tab."""
     matches = sum(re.search(pattern, line.strip()) is not None for line in lines)
-    return matches > max(1, _MOST * len(lines))
+    return matches > _MOST * len(lines) and (matches > 1 or "\t" in lines[0])
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

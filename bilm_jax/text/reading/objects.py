@@ -20,13 +20,13 @@ def read_json(origin: Origin, lines: Iterable[str]) -> Table:
     return read_objects(origin, content if isinstance(content, list) else [content])
 
 
-def read_objects(origin: Origin, items: Iterable[object]) -> Table:
+def read_objects(origin: Origin, items: Iterable[object], text_column: str | None = None) -> Table:
     """A string is a record with the one field `text`. So is a missing one: None, or NaN."""
     records = (
         _record(number, {"text": item} if isinstance(item, str | float | None) else item)
         for number, item in enumerate(items, 1)
     )
-    return Table(origin, records)
+    return Table(origin, records, text_column=text_column)
 
 
 def _json_records(lines: Iterable[str]) -> Iterator[Record]:

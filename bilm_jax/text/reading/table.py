@@ -92,6 +92,12 @@ class Table:
                 self._refuse_row(record, record.problem)
         return [record for record in self._first if record.fields and not record.problem]
 
+    @property
+    def is_empty(self) -> bool:
+        return len(self._first) < SAMPLE_RECORDS and not any(
+            x.fields or x.problem for x in self._first
+        )
+
     @cached_property
     def _first(self) -> list[Record]:
         first = list(itertools.islice(self._records, SAMPLE_RECORDS))
