@@ -451,6 +451,12 @@ def test_a_skipped_row_takes_its_sentence_or_document_with_it(file, warnings):
     assert warnings().count("Bad rows skipped: 1.") == 5
 
 
+@pytest.mark.parametrize("task", ["classify", "tag", "srl", "coref"])
+def test_predict_gets_every_line_of_plain_text(task, file):
+    lines = ["# one", "", *(f"Line {i} ." for i in range(2000))]
+    assert inputs(task, file("\n".join(lines))) == lines
+
+
 def test_predict_finds_the_text_where_training_did(file):
     train = MISREAD / "sentence-label.csv"
     for path in (train, file(train.read_text(), "a.txt")):

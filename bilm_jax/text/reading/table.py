@@ -159,10 +159,17 @@ class Lines(Table):
     """Plain text. Reading its `blocks` of lines is much faster than making records of them."""
 
     def __init__(self, origin: Origin, blocks: Iterator[list[str]]) -> None:
-        lines = enumerate(itertools.chain.from_iterable(blocks), 1)
-        records = (Record(number, {"1": line} if line.strip() else {}) for number, line in lines)
-        super().__init__(origin, records, ["1"], has_header=False, text_column="1")
-        self.blocks = blocks
+        head = next(blocks, [])
+        super().__init__(origin, _lines([head]), ["1"], has_header=False, text_column="1")
+        self.blocks = itertools.chain([head], blocks)
+
+    def records(self, columns: Sequence[str]) -> Iterator[Record]:
+        return _lines(self.blocks)
+
+
+def _lines(blocks: Iterable[list[str]]) -> Iterator[Record]:
+    for number, line in enumerate(itertools.chain.from_iterable(blocks), 1):
+        yield Record(number, {"1": line} if line.strip() else {})
 
 
 def as_string(value: object) -> str:
