@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import yaml
-
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.io.cache import cached_folder
-from bilm_jax.io.paths import bundled, sha256
+from bilm_jax.io.documents import read_bundled
+from bilm_jax.io.paths import sha256
 from bilm_jax.text.vocabulary import Vocabulary, read_bilm_tf_vocabulary
 
 PREFIX = "benchmark:"
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def read_recipe() -> dict[str, Any]:
-    return dict(yaml.safe_load((bundled("data") / "lm1b.yaml").read_text()))
+    return dict(read_bundled("lm1b.yaml"))
 
 
 @dataclass(frozen=True)

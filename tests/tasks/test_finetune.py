@@ -146,7 +146,11 @@ def test_adapters_leave_the_bilm_alone_and_a_saved_model_scores_the_same(
     change = model.loaded.stored.weights["lstm0.input_kernel"] - before["lstm0.input_kernel"]
     assert change.any()
     again = bilm("assess", tmp_path / "out", tmp_path / "test", "--json").json
-    assert again == {"overall": result["test"], "by_type": result["test_by_type"]}
+    assert again == {
+        "overall": result["test"],
+        "by_type": result["test_by_type"],
+        "definition": None,
+    }
     assert "  good (" in bilm("assess", tmp_path / "out", tmp_path / "test").out
     (tmp_path / "other").write_text("a\tDET\nfilm\tNOUN\nthe\tDET\n")
     bilm("assess", tmp_path / "out", tmp_path / "other").refuses("none of the model's labels")

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from bilm_jax.errors import BilmError
-from bilm_jax.io.paths import locate
+from bilm_jax.io.paths import is_remote, locate
 from bilm_jax.text.reader import ReadOptions
 from bilm_jax.text.sources import find_sources, read_all, repeatable, unmarked
 from bilm_jax.text.tokenizers import id_of
@@ -132,15 +132,20 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("store", ["disk", "bucket", "hub"])
-def test_files_folders_and_globs_mean_the_same_everywhere(store, hub, bucket):
+@pytest.mark.parametrize(
+    "store", ["disk", "gs", "hub", pytest.param("s3", marks=pytest.mark.drill)]
+)
+def test_files_folders_and_globs_mean_the_same_everywhere(store, hub, bucket, request):
     on_disk = str(hub.folder / "datasets/owner/news")
-    root = {"disk": on_disk, "bucket": "gs://bucket/news", "hub": "hf://datasets/owner/news"}[store]
+    roots = {"disk": on_disk, "gs": "gs://bucket/news", "hub": "hf://datasets/owner/news"}
+    root = roots.get(store) or str(request.getfixturevalue("on_s3"))
     for file in FILES:
-        path = locate(root if store == "bucket" else on_disk) / file
-        if store != "bucket":
+        path = locate(on_disk if store == "hub" else root) / file
+        if not is_remote(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(file)
+    (path.parent.parent / "shard").write_bytes((MISREAD / "shard.parquet").read_bytes())
+    assert len(texts(f"{root}/shard")) == 60
     for pattern, expected in PATTERNS.items():
         sources = find_sources(f"{root}/{pattern}", ReadOptions())
         assert flat(sources) == expected, pattern
