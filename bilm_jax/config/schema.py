@@ -30,7 +30,7 @@ Duration = Annotated[float, Field(gt=0, le=1e9)]
 
 MAX_PARAMETERS, MAX_TOKENS_PER_STEP = 10**10, 10**7
 
-# `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`.
+# `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`. `plain` is in `model/lstm.py`.
 OptimizerName = Literal["adagrad", "adam", "adamw", "muon"]
 LSTMImplementation = Literal["plain", "scan", "unrolled"]
 

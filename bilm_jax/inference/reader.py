@@ -6,14 +6,16 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from bilm_jax.config.schema import LSTMConfig
 from bilm_jax.corpus.sentences import Sentences
-from bilm_jax.inference.lanes import Lanes, padded_rows
+from bilm_jax.inference.row_layout import Directions, RowLayout, padded_rows
 from bilm_jax.inference.word_cache import WordCache
-from bilm_jax.model.bilm import BiLM, State, zero_state
+from bilm_jax.model.bilm import BiLM, State, run_layers, zero_state
 from bilm_jax.ops.compute import Compute
-from bilm_jax.ops.lstm.scan import Restarts
+from bilm_jax.ops.lstm import frozen
+from bilm_jax.ops.lstm.cell import Kernels
 from bilm_jax.text.characters import Spellings
 from bilm_jax.text.passage import warm_passage
 from bilm_jax.text.tokenizers import Tokenizer
@@ -35,15 +37,26 @@ class Window(NamedTuple):
     state: State
 
 
+class _EncodedWindow(NamedTuple):
+    has_text: Bool[np.ndarray, "time rows"]
+    """It has only the rows that have not ended, and padding."""
+    directions: Directions
+    inputs: Float[np.ndarray, "direction words dim"]
+
+
 class WindowReader:
     def __init__(
         self, model: BiLM, compute: Compute, tokenizer: Tokenizer, reached: State | None = None
     ) -> None:
         """`reached` is one row of a state that training reached. A model that was trained with
         carried state saw zeros only once, and may never recover from them."""
-        self.config, self._model, self.compute = model.config, model, compute
-        self._words, self._tokenizer = WordCache(model.encoder, compute), tokenizer
-        self._zeros, self._reached = jax.device_get((zero_state(self.config.lstm, 1), reached))
+        self.config = model.config
+        self.compute = compute
+        self._kernels = _freeze(compute, [layer.kernels() for layer in model.layers])
+        self._words = WordCache(model.encoder, compute)
+        self._tokenizer = tokenizer
+        self._zeros = jax.device_get(zero_state(self.config.lstm, 1))
+        self._reached = jax.device_get(reached)
 
     def start_state(self, policy: StatePolicy) -> State:
         """Returns the state of one row before each sentence or, if carried, before the first."""
@@ -56,55 +69,73 @@ class WindowReader:
 
     def state_after(self, sentences: Sequence[Sequence[str]]) -> State:
         """Returns the state after the last word. A closing marker is a target, never an input."""
-        lanes = Lanes.in_order(Sentences.of(sentences), 1)
-        *_, last = self._read_from(self._reached or self._zeros, lanes, "carried")
+        rows = RowLayout.in_order(Sentences.of(sentences), 1)
+        *_, last = self._read_from(self._reached or self._zeros, rows, "carried")
         return jax.device_get(last.state)
 
     def encode(self, tokens: Sequence[str]) -> Float[np.ndarray, "words dim"]:
         """Returns the character encoder's vectors, without running the LSTM."""
         return self._words(Spellings.of(tokens), np.arange(len(tokens)))
 
-    def read(self, lanes: Lanes, policy: StatePolicy) -> Iterator[Window]:
-        return self._read_from(self.start_state(policy), lanes, policy)
+    def read(self, rows: RowLayout, policy: StatePolicy) -> Iterator[Window]:
+        return self._read_from(self.start_state(policy), rows, policy)
 
-    def _read_from(self, start: State, lanes: Lanes, policy: StatePolicy) -> Iterator[Window]:
-        rows = padded_rows(len(lanes.lengths))
-        state = jax.tree.map(lambda x: np.repeat(x, rows, axis=1), start)
-        longest = int(lanes.lengths.max(initial=0))
+    def _read_from(self, start: State, rows: RowLayout, policy: StatePolicy) -> Iterator[Window]:
+        row_count = padded_rows(len(rows.lengths))
+        state = jax.tree.map(lambda x: np.repeat(x, row_count, axis=1), start)
+        for has_text, (forward, backward), inputs in self._encoded_windows(rows):
+            if has_text.shape[1] < row_count:  # rows that have ended drop out
+                row_count = has_text.shape[1]
+                state = jax.tree.map(partial(_first_rows, row_count), state)
+            x = np.zeros((2, *has_text.shape, self.config.lstm.dim), np.float32)
+            x[:, has_text] = inputs
+            starts_sentence = np.zeros_like(has_text)
+            if policy != "carried":
+                starts_sentence[has_text] = forward.place == 0
+            restarts = starts_sentence, has_text[:, 0].sum(dtype=np.int32)
+
+            outputs, state = _run(
+                self.config.lstm, self.compute, self._kernels, restarts, start, x, state
+            )
+            layers = [inputs, *(np.asarray(output)[:, has_text] for output in outputs)]
+            targets = np.stack([forward.targets, backward.targets])
+            yield Window(layers, targets, forward.sentence, forward.place, state)
+
+    def _encoded_windows(self, rows: RowLayout) -> Iterator[_EncodedWindow]:
+        longest = int(rows.lengths.max(initial=0))
         for first in range(0, longest, _SPAN):
-            times = first + np.arange(_SPAN)[:, None]
-            real = times < np.pad(lanes.lengths, (0, rows - len(lanes.lengths)))
-            positions = (times + np.pad(lanes.starts, (0, rows - len(lanes.starts))))[real]
-            both = [
-                lanes.stream.read(positions, backward=False),
-                (lanes.backward_stream or lanes.stream).read(positions, backward=True),
-            ]
-            types, index = np.unique([p.inputs for p in both], return_inverse=True)
-            words, index = self._words(lanes.text.spellings, types), index.reshape(2, -1)
-            targets, done = np.stack([p.targets for p in both]), 0
-            for offset in range(0, min(_SPAN, longest - first), _WINDOW):
-                mask = real[offset : offset + _WINDOW]
-                mask = mask[:, : padded_rows(mask[0].sum())]  # finished lanes drop out
-                if mask.shape[1] < state[0].cell.shape[1]:
-                    state = jax.tree.map(partial(_first_rows, mask.shape[1]), state)
-                own, done = slice(done, done + mask.sum()), done + mask.sum()
-                x = np.zeros((2, *mask.shape, words.shape[1]), np.float32)
-                x[:, mask] = inputs = words[index[:, own]]
-                again = np.zeros_like(mask)
-                again[mask] = (both[0].place[own] == 0) & (policy != "carried")
-                length = mask[:, 0].sum(dtype=np.int32)
-                outputs, state = _read(self.compute, self._model, x, state, start, again, length)
-                layers = [inputs, *(np.asarray(output)[:, mask] for output in outputs)]
-                sentence, place = both[0].sentence[own], both[0].place[own]
-                yield Window(layers, targets[:, own], sentence, place, state)
+            times = range(first, min(first + _SPAN, longest), _WINDOW)
+            windows = [rows.read(time, _WINDOW) for time in times]
+            inputs = [np.stack([x.inputs for x in directions]) for _, directions in windows]
+            types = np.unique(np.concatenate(inputs, axis=1))
+            vectors = self._words(rows.text.spellings, types)
+            for (has_text, directions), own in zip(windows, inputs, strict=True):
+                going = has_text[0].sum()
+                has_text = np.pad(has_text[:, :going], ((0, 0), (0, padded_rows(going) - going)))
+                yield _EncodedWindow(has_text, directions, vectors[np.searchsorted(types, own)])
 
 
 def _first_rows(count: int, x: Array) -> np.ndarray:
     return np.asarray(x)[:, :count]
 
 
-@partial(jax.jit, static_argnums=0)
-def _read(
-    compute: Compute, model: BiLM, x: Array, state: State, start: State, again: Array, length: Array
+@partial(jax.jit, static_argnames="compute")
+def _freeze(compute: Compute, kernels: list[Kernels]) -> list[frozen.FrozenKernels]:
+    return [frozen.freeze(compute, layer) for layer in kernels]
+
+
+@partial(jax.jit, static_argnames=("config", "compute"))
+def _run(
+    config: LSTMConfig,
+    compute: Compute,
+    kernels: list[frozen.FrozenKernels],
+    restarts: tuple[Array, Array],
+    start: State,
+    x: Array,
+    state: State,
 ) -> tuple[list[Array], State]:
-    return model(x, state, compute, restarts=[Restarts(again, own, length) for own in start])
+    layers = [
+        partial(frozen.run, config, compute, own_kernels, frozen.Restarts(*restarts), own_start)
+        for own_kernels, own_start in zip(kernels, start, strict=True)
+    ]
+    return run_layers(config, layers, x, state)

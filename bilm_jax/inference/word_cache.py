@@ -12,12 +12,15 @@ from bilm_jax.ops.compute import Compute
 from bilm_jax.text.characters import PADDING, Spellings
 
 _CACHE_BYTES = 256 << 20
-_FEW, _MANY = 16, 256
+_FEW = 16
+_MANY = 256
 
 
 class WordCache:
     def __init__(self, encoder: Encoder, compute: Compute) -> None:
-        self._encoder, self._compute = encoder, compute
+        # The matmuls would round their weights anew at every call.
+        self._encoder = jax.tree.map(lambda x: compute.cast(x) if x.ndim > 1 else x, encoder)
+        self._compute = compute
         self._capacity = _CACHE_BYTES // (4 * encoder.dim + 300)
         self._vectors: dict[bytes, np.ndarray] = {}
         self._lock = threading.Lock()

@@ -1,18 +1,17 @@
 """From a word's characters to one vector: convolutions, highways and a projection."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.nn.initializers import constant
 from jaxtyping import Array, Float, Integer
 
 from bilm_jax.config.schema import EncoderConfig
 from bilm_jax.model.weights import WeightSource, normal, parameter, uniform
+from bilm_jax.ops import fast_paths
 from bilm_jax.ops.compute import Compute, linear
-from bilm_jax.ops.highway import highway
-from bilm_jax.ops.lookup import look_up
-from bilm_jax.ops.pooling import max_over_windows
 from bilm_jax.text.characters import CHARACTERS, PADDING
 
 CharacterIds = Integer[Array, "_words _chars"]
@@ -35,18 +34,28 @@ class Highway(nnx.Module):
         self.transform = Affine(source, f"{name}.transform", size, size)
 
     def __call__(self, x: Float[Array, "words c"], compute: Compute) -> Float[Array, "words c"]:
-        if compute.accelerator:
-            kernels = self.gate.kernel[...], self.transform.kernel[...]
-            return highway(compute, x, kernels, (self.gate.bias[...], self.transform.bias[...]))
-        gate = jax.nn.sigmoid(self.gate(x, compute))
-        return gate * jax.nn.relu(self.transform(x, compute)) + (1 - gate) * x
+        kernels = self.gate.kernel[...], self.transform.kernel[...]
+        biases = self.gate.bias[...], self.transform.bias[...]
+        return fast_paths.highway(compute, plain_highway)(compute, x, kernels, biases)
+
+
+def plain_highway(
+    compute: Compute,
+    x: Float[Array, "words c"],
+    kernels: tuple[Array, Array],
+    biases: tuple[Array, Array],
+) -> Float[Array, "words c"]:
+    gate = jax.nn.sigmoid(linear(compute, x, kernels[0]) + biases[0])
+    transformed = jax.nn.relu(linear(compute, x, kernels[1]) + biases[1])
+    return gate * transformed + (1 - gate) * x
 
 
 class CharacterCNN(nnx.Module):
     """Character embeddings, convolutions of several widths, and max-pooling over the word."""
 
     def __init__(self, source: WeightSource, config: EncoderConfig) -> None:
-        self.config, dim = config, config.character_dim
+        self.config = config
+        dim = config.character_dim
         self.characters = parameter(source, "encoder.characters", (CHARACTERS, dim), uniform(1.0))
         self.filters = nnx.List[nnx.Dict]()
         for i, (width, channels) in enumerate(config.filters):
@@ -57,33 +66,43 @@ class CharacterCNN(nnx.Module):
             self.filters.append(nnx.Dict(kernel=kernel, bias=bias))
 
     def __call__(self, *buckets: CharacterIds, compute: Compute) -> Float[Array, "words channels"]:
-        kernel = self._joint_kernel()
-        x = jnp.concatenate([self._pool(ids, kernel, compute) for ids in buckets])
+        kernels = [f["kernel"][...] for f in self.filters]
+        convolve = fast_paths.convolutions(compute, plain_convolutions)
+        x = convolve(self.config, compute, self.characters[...], kernels, buckets)
         x += jnp.concatenate([f["bias"][...] for f in self.filters])
         return jax.nn.relu(x) if self.config.activation == "relu" else jnp.tanh(x)
 
-    def _joint_kernel(self) -> Float[Array, "window channels"]:
-        """All filters as one matrix, the narrower ones extended with zeros."""
-        kernels = [f["kernel"][...] for f in self.filters]
-        padded = [jnp.pad(k, ((0, self.config.widest - len(k)), (0, 0), (0, 0))) for k in kernels]
-        return jnp.concatenate(padded, axis=-1).reshape(-1, self.config.channels)
 
-    def _pool(self, ids: CharacterIds, kernel: Array, compute: Compute) -> Array:
-        config, columns = self.config, ids.shape[1]
-        ids = ids.T.astype(jnp.int32)
-        needed = jnp.minimum((ids != PADDING).sum(axis=0).max() + 1, columns)
-        ids = jnp.pad(ids, ((0, config.widest - 1), (0, 0)), constant_values=PADDING)
-        characters = self.characters[...]
-        embedded = look_up(compute, characters, ids) if compute.accelerator else characters[ids]
-        windows = jnp.concatenate([embedded[i : i + columns] for i in range(config.widest)], -1)
-        widths, channels = np.array(config.filters).T
-        valid = np.repeat(config.max_characters - widths + 1, channels)
-        return max_over_windows(compute, windows, kernel, jnp.asarray(valid), needed)
+def plain_convolutions(
+    config: EncoderConfig,
+    compute: Compute,
+    characters: Float[Array, "characters dim"],
+    kernels: Sequence[Float[Array, "_width dim _channels"]],
+    buckets: Sequence[CharacterIds],
+) -> Float[Array, "words channels"]:
+    """Returns each channel's largest response. As in bilm-tf, the padding is read too."""
+
+    def padded(ids: Array) -> Array:
+        missing = config.max_characters - ids.shape[1]
+        return jnp.pad(ids, ((0, 0), (0, missing)), constant_values=PADDING)
+
+    embedded = characters[jnp.concatenate([padded(ids) for ids in buckets])]
+
+    def pooled(kernel: Array) -> Array:
+        width, dim, channels = kernel.shape
+        places = config.max_characters - width + 1
+        windows = jnp.concatenate([embedded[:, i : i + places] for i in range(width)], axis=-1)
+        responses = linear(compute, windows.reshape(-1, width * dim), kernel.reshape(-1, channels))
+        return responses.reshape(-1, places, channels).max(axis=1)
+
+    return jnp.concatenate([pooled(kernel) for kernel in kernels], axis=-1)
 
 
 class Encoder(nnx.Module):
     def __init__(self, source: WeightSource, config: EncoderConfig, dim: int) -> None:
-        self.config, self.dim, channels = config, dim, config.channels
+        self.config = config
+        self.dim = dim
+        channels = config.channels
         self.cnn = CharacterCNN(source, config)
         self.highways = nnx.List(
             Highway(source, f"encoder.highway{i}", channels) for i in range(config.highways)

@@ -11,8 +11,8 @@ from jax.nn.initializers import constant
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bilm_jax.model.weights import WeightSource, normal, parameter, stored
+from bilm_jax.ops import fast_paths
 from bilm_jax.ops.compute import Compute, linear
-from bilm_jax.ops.negatives import logsumexp_of_negatives
 
 _CHUNK_WORDS = {False: 2048, True: 32768}
 
@@ -35,12 +35,6 @@ class Softmax(nnx.Module):
         arrays = {"softmax.table": table, "softmax.bias": jnp.zeros(len(ids))}
         return cls(stored(arrays), len(ids), dim)
 
-    def __call__(
-        self, hidden: Float[Array, "*draws words dim"], compute: Compute
-    ) -> Float[Array, "*draws words vocab"]:
-        """Returns the logits of all its words."""
-        return linear(compute, hidden, self.table[...].mT) + self.bias[...][..., None, :]
-
     def logits(
         self, hidden: Float[Array, "*words dim"], ids: Int[Array, "*words"]
     ) -> Float[Array, "*words"]:
@@ -50,7 +44,8 @@ class Softmax(nnx.Module):
         self, hidden: Float[Array, "words dim"], real_words: Array, compute: Compute
     ) -> Float[Array, " words"]:
         """Returns the logsumexp over the table's first `real_words` words, a chunk at a time."""
-        table, bias = self.table[...], self.bias[...]
+        table = self.table[...]
+        bias = self.bias[...]
         size = min(len(table), _CHUNK_WORDS[compute.accelerator])
 
         def add_chunk(i: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -89,13 +84,25 @@ def sampled_losses(
     negatives and no correction, this is the full softmax."""
     true = (hidden * targets.softmax.table[...]).sum(axis=-1) + targets.softmax.bias[...]
     true -= targets.log_expected
-    if compute.accelerator:
-        table = negatives.softmax.table[...]
-        offsets = negatives.softmax.bias[...] - negatives.log_expected
-        ids = jnp.asarray(targets.ids), jnp.asarray(negatives.ids)
-        return jax.nn.softplus(logsumexp_of_negatives(compute, hidden, table, offsets, ids) - true)
-    false = negatives.softmax(hidden, compute) - negatives.log_expected[..., None, :]
-    false = jnp.where(targets.ids[..., None] == negatives.ids[..., None, :], -jnp.inf, false)
+    table = negatives.softmax.table[...]
+    offsets = negatives.softmax.bias[...] - negatives.log_expected
+    ids = jnp.asarray(targets.ids), jnp.asarray(negatives.ids)
+    losses = fast_paths.losses_against_negatives(compute, plain_losses)
+    return losses(compute, true, hidden, table, offsets, ids)
+
+
+def plain_losses(
+    compute: Compute,
+    true: Float[Array, "*draws words"],
+    hidden: Float[Array, "*draws words dim"],
+    table: Float[Array, "*draws negatives dim"],
+    offsets: Float[Array, "*draws negatives"],
+    ids: tuple[Int[Array, "*draws words"], Int[Array, "*draws negatives"]],
+) -> Float[Array, "*draws words"]:
+    """`true` is each target's logit. A negative that is the word's target is left out."""
+    targets, negatives = ids
+    false = linear(compute, hidden, table.mT) + offsets[..., None, :]
+    false = jnp.where(targets[..., None] == negatives[..., None, :], -jnp.inf, false)
     shift = lax.stop_gradient(jnp.maximum(true, false.max(axis=-1)))
     total = jnp.exp(true - shift) + jnp.exp(false - shift[..., None]).sum(axis=-1)
     return jnp.log(total) + shift - true

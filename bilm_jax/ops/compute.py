@@ -23,6 +23,10 @@ class Compute:
     accelerator: bool = False
     """Kernels take the form that suits a GPU or a TPU."""
     lstm: LSTMImplementation = "scan"
+    plain_convolutions: bool = False
+    """The character CNN runs as `model/` states it, over all of a word's padding."""
+    int8_lstm: bool = False
+    """In scoring and embedding, the LSTM's matmuls take 8-bit integers."""
     emulated: bool = False
     """The devices are CPUs that stand in for an accelerator."""
     has_float16: bool = False
@@ -34,7 +38,7 @@ class Compute:
         return x.astype(self.dtype)
 
     def matmul(self, a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Array:
-        if self._is_cpu_bfloat16 and a.shape[-2] == 1:  # XLA's fast kernel wants two rows
+        if self.is_cpu_bfloat16 and a.shape[-2] == 1:  # XLA's fast kernel wants two rows
             return self.matmul(jnp.repeat(a, 2, axis=-2), b)[..., :1, :]
         return self._contract(a, b, b.ndim - 2)
 
@@ -63,12 +67,12 @@ class Compute:
     def operand(self, x: Array) -> Array:
         """Casts an array that may be a transpose, which XLA's CPU compiler would widen to float32
         again. Flattening it hides that from the compiler."""
-        if self._is_cpu_bfloat16:
+        if self.is_cpu_bfloat16:
             return lax.optimization_barrier(self.cast(x).ravel()).reshape(x.shape)
         return self.cast(x)
 
     @property
-    def _is_cpu_bfloat16(self) -> bool:
+    def is_cpu_bfloat16(self) -> bool:
         return self.dtype == "bfloat16" and not self.accelerator
 
     def _contract(self, a: Array, b: Array, axis_of_b: int) -> Array:
@@ -85,13 +89,18 @@ def compute_for(
     lstm: Literal["auto", LSTMImplementation] = "auto",
     emulate: str | None = None,
 ) -> Compute:
-    """Resolves the settings `train.precision`, `cluster.lstm` and `cluster.emulate`."""
+    """Resolves the settings `train.precision`, `cluster.lstm` and `cluster.emulate`. For scoring
+    and embedding, the precision may also be `int8`."""
     platform = emulate or device.platform
     if device.platform not in ("cpu", platform):
         raise BilmError(
             f"cluster.emulate={emulate} needs CPU devices, but JAX has a "
             f"{device.platform.upper()}. Pass --set cluster.emulate=null, or set JAX_PLATFORMS=cpu."
         )
+    if precision == "int8":
+        if platform != "cpu":
+            raise BilmError(f"int8 is for CPUs. On a {platform.upper()}, use bfloat16.")
+        return Compute(int8_lstm=True)
     if precision == "auto":
         precision = "float32" if platform == "cpu" or _is_before_ampere(device) else "bfloat16"
     if lstm == "auto":

@@ -1,7 +1,8 @@
 """A highway layer whose activations stay in the matmuls' precision, for accelerators.
 
-The plain form is `Highway` in `model/encoder.py`. Its gradient stores and rereads several float32
-arrays. Here each pass is one kernel between its matmuls, and the backward one recomputes the gate.
+The plain form is `plain_highway` in `model/encoder.py`. Its gradient stores and rereads several
+float32 arrays. Here each pass is one kernel between its matmuls, and the backward one recomputes
+the gate.
 """
 
 from functools import partial
@@ -19,7 +20,7 @@ _Saved = tuple[Array, list[Array], Biases, list[Array]]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def highway(
+def rounded_highway(
     compute: Compute, x: Float[Array, "words c"], kernels: Kernels, biases: Biases
 ) -> Float[Array, "words c"]:
     """Each pair has the gate's weights and then the transform's."""
@@ -52,4 +53,4 @@ def _backward(compute: Compute, saved: _Saved, dy: Array) -> tuple[Array, tuple,
     return d_x.astype(jnp.float32), tuple(d_kernels), d_biases
 
 
-highway.defvjp(_forward, _backward)
+rounded_highway.defvjp(_forward, _backward)

@@ -1,6 +1,6 @@
 """The logsumexp over a draw's negatives, for accelerators, whose time goes to moving the logits.
 
-The plain form is in `sampled_losses` in `model/softmax.py`. It reads float32 logits three times.
+The plain form is `plain_losses` in `model/softmax.py`. It reads float32 logits three times.
 Here they are stored in the matmul's precision, and each of the two passes reads them once.
 """
 
@@ -20,6 +20,17 @@ _ShiftedSum = tuple[Array, Array]
 _Saved = tuple[Array, Array, Array, Array, Ids, Array]
 
 _LOWEST = np.finfo(np.float32).min  # finite, so that the difference of two masked logits is 0
+
+
+def losses_from_rounded_logits(
+    compute: Compute,
+    true: Float[Array, "*draws words"],
+    hidden: Float[Array, "*draws words dim"],
+    table: Float[Array, "*draws negatives dim"],
+    offsets: Float[Array, "*draws negatives"],
+    ids: Ids,
+) -> Float[Array, "*draws words"]:
+    return jax.nn.softplus(logsumexp_of_negatives(compute, hidden, table, offsets, ids) - true)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

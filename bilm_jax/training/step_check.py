@@ -27,8 +27,8 @@ from bilm_jax.training.step.step import make_step
 from bilm_jax.training.step.update import Hyperparameters
 from bilm_jax.training.trainer import place_flags
 
-PLAIN = Compute("float32", lstm="plain")
-"""It shares none of an accelerator's kernels."""
+PLAIN = Compute("float32", lstm="plain", plain_convolutions=True)
+"""The model as `model/` states it, with none of the fast forms in `ops/`."""
 
 _TIMED_S = 1.0
 _MOST_TIMED_STEPS = 100

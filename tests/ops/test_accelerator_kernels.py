@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bilm_jax.model.encoder import Highway
+from bilm_jax.config.schema import EncoderConfig
+from bilm_jax.model.encoder import CharacterCNN, Highway
 from bilm_jax.model.softmax import Candidates, Softmax, sampled_losses
-from bilm_jax.model.weights import stored
+from bilm_jax.model.weights import named_arrays, stored
 from bilm_jax.ops.compute import Compute, compute_for
+from bilm_jax.ops.convolution import max_over_windows
 from bilm_jax.ops.lookup import look_up
 from bilm_jax.ops.lstm.packing import deinterleave, interleave, join_rows
-from bilm_jax.ops.pooling import max_over_windows
+from bilm_jax.text.characters import Spellings
 
 PRECISIONS = pytest.mark.parametrize("dtype, error", [("float32", 1e-5), ("bfloat16", 0.02)])
 
@@ -118,3 +120,21 @@ def test_packing_moves_numbers_and_changes_none(platform, dtype, width):
     np.testing.assert_array_equal(gates, np.stack(parts, axis=-1).reshape(2, 3, -1))
     np.testing.assert_array_equal(apart, parts)
     np.testing.assert_array_equal(joined, np.concatenate(parts, axis=1))
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_the_convolutions_that_skip_padding(accelerator):
+    config = EncoderConfig(character_dim=4, max_characters=12, filters=((1, 3), (4, 5)))
+    ids = Spellings.of(["a" * 20, "abcdefghi", "", "it", "the"]).character_ids(np.arange(5), 12)
+
+    def cnn(compute, weights):
+        return CharacterCNN(stored(weights), config)(
+            jnp.array(ids[:2]), jnp.array(ids[2:, :6]), compute=compute
+        )
+
+    weights = named_arrays(CharacterCNN(lambda name, shape, _: normal(len(name), *shape), config))
+    plain = both_passes(cnn, Compute(plain_convolutions=True), weights)
+    for ours, theirs in zip(
+        both_passes(cnn, Compute(accelerator=accelerator), weights), plain, strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -12,10 +12,10 @@ import pytest
 from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
 from bilm_jax.model.bilm import row_dropout
-from bilm_jax.model.distinct import WordBucket
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.text.characters import Spellings
+from bilm_jax.training.step.distinct import WordBucket
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import run_key
 from tests import oracle, tiny

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
 from bilm_jax.config.schema import LSTMConfig
 from bilm_jax.ops.compute import Compute
@@ -20,22 +20,13 @@ from bilm_jax.ops.lstm.cell import TIME_LOOP, Activations, Kernels, LSTMState, c
 T = TypeVar("T")
 
 
-class Restarts(NamedTuple):
-    """Where sentences begin, in rows that hold several unrelated ones."""
-
-    at: Bool[Array, "time rows"]
-    state: LSTMState
-    """The state that a row takes before it reads a position marked in `at`."""
-    length: Int[Array, ""]
-    """Positions from here on are padding in every row, and are not computed."""
-
-
 class _Tape(NamedTuple):
     state: LSTMState
     outputs: Activations
     gates: Array
-    """The input's part of each position's gates, until recording replaces it with the whole."""
-    cells: Array | None
+    """The input's part of each position's gates, until the loop replaces it with the whole."""
+    cells: Array
+    """Those before each position."""
 
 
 _Saved = tuple[Kernels, Activations, Array, _Tape]
@@ -46,20 +37,7 @@ _BackwardCarry = tuple[LSTMState, Array, Array, Array]
 def run(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[Activations, LSTMState]:
-    return run_with_restarts(config, compute, kernels, x, state, None)
-
-
-def run_with_restarts(
-    config: LSTMConfig,
-    compute: Compute,
-    kernels: Kernels,
-    x: Activations,
-    state: LSTMState,
-    restarts: Restarts | None,
-) -> tuple[Activations, LSTMState]:
-    """For scoring and embedding. It cannot be differentiated."""
-    tape = _scan(config, compute, _cast(compute, kernels), x, state, restarts, record=False)
-    return tape.outputs, tape.state
+    return _forward(config, compute, kernels, x, state)[0]
 
 
 def _cast(compute: Compute, kernels: Kernels) -> Kernels:
@@ -78,49 +56,29 @@ def _put(buffer: Array, t: Array, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), t, 1)
 
 
-def _over_time(length: int | Array, step: Callable[[Array, T], T], start: T) -> T:
+def _over_time(length: int, step: Callable[[Array, T], T], start: T) -> T:
     with jax.named_scope(TIME_LOOP):
-        return lax.fori_loop(0, length, step, start)  # a scan, when the length is known
-
-
-def _scan(
-    config: LSTMConfig,
-    compute: Compute,
-    kernels: Kernels,
-    x: Activations,
-    state: LSTMState,
-    restarts: Restarts | None,
-    record: bool,
-) -> _Tape:
-    from_input = compute.cast(compute.matmul(_flat(x), kernels.input)).reshape(*x.shape[:3], -1)
-
-    def step(t: Array, tape: _Tape) -> _Tape:
-        state = tape.state
-        if restarts is not None:
-            again = restarts.at[t][:, None]
-            state = jax.tree.map(partial(jnp.where, again), restarts.state, state)
-        gates = _at(tape.gates, t)
-        gates += compute.matmul(state.hidden, kernels.recurrent) + kernels.bias[:, None]
-        if tape.cells is not None:
-            tape = tape._replace(
-                gates=_put(tape.gates, t, gates), cells=_put(tape.cells, t, state.cell)
-            )
-            gates = _at(tape.gates, t)  # reading them back spares XLA a copy of the whole buffer
-        cell, hidden = update_cell(gates, state.cell, config.cell_clip)
-        if kernels.projection is not None:
-            hidden = clip(compute.matmul(hidden, kernels.projection), config.projection_clip)
-        return tape._replace(state=LSTMState(cell, hidden), outputs=_put(tape.outputs, t, hidden))
-
-    cells = jnp.zeros((*x.shape[:3], config.cells)) if record else None
-    tape = _Tape(state, jnp.zeros_like(x), from_input, cells)
-    return _over_time(x.shape[1] if restarts is None else restarts.length, step, tape)
+        return lax.fori_loop(0, length, step, start)
 
 
 def _forward(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[tuple[Activations, LSTMState], _Saved]:
     kernels = _cast(compute, kernels)
-    tape = _scan(config, compute, kernels, x, state, None, record=True)
+    from_input = compute.cast(compute.matmul(_flat(x), kernels.input)).reshape(*x.shape[:3], -1)
+
+    def step(t: Array, tape: _Tape) -> _Tape:
+        from_hidden = compute.matmul(tape.state.hidden, kernels.recurrent) + kernels.bias[:, None]
+        gates = _put(tape.gates, t, _at(tape.gates, t) + from_hidden)
+        # Reading the gates back spares XLA a copy of the whole buffer.
+        cell, hidden = update_cell(_at(gates, t), tape.state.cell, config.cell_clip)
+        if kernels.projection is not None:
+            hidden = clip(compute.matmul(hidden, kernels.projection), config.projection_clip)
+        outputs = _put(tape.outputs, t, hidden)
+        return _Tape(LSTMState(cell, hidden), outputs, gates, _put(tape.cells, t, tape.state.cell))
+
+    blank = _Tape(state, jnp.zeros_like(x), from_input, jnp.zeros((*x.shape[:3], config.cells)))
+    tape = _over_time(x.shape[1], step, blank)
     return (tape.outputs, tape.state), (kernels, x, state.hidden, tape)
 
 
@@ -129,8 +87,7 @@ def _backward(
 ) -> tuple[Kernels, Activations, LSTMState]:
     kernels, x, first_hidden, tape = saved
     d_outputs, d_state = cotangents
-    time, cells = x.shape[1], tape.cells
-    assert cells is not None
+    time = x.shape[1]
 
     def step(i: Array, carry: _BackwardCarry) -> _BackwardCarry:
         # The gates and the outputs' gradients are overwritten with what weight gradients need.
@@ -143,15 +100,16 @@ def _backward(
             d_outputs = _put(d_outputs, t, d_hidden)
             d_hidden = compute.matmul_by_transpose(_at(d_outputs, t), kernels.projection)
         (_, output), pull_back = jax.vjp(
-            partial(update_cell, limit=config.cell_clip), _at(gates, t), _at(cells, t)
+            partial(update_cell, limit=config.cell_clip), _at(gates, t), _at(tape.cells, t)
         )
         d_gates, d_cell = pull_back((d_state.cell, d_hidden))
         d_state = LSTMState(d_cell, compute.matmul_by_transpose(d_gates, kernels.recurrent))
         return d_state, _put(gates, t, d_gates), d_outputs, _put(unprojected, t, output)
 
-    blank = jnp.zeros(cells.shape, compute.dtype)
+    blank = jnp.zeros(tape.cells.shape, compute.dtype)
     carry = _over_time(time, step, (d_state, tape.gates, d_outputs, blank))
-    d_state, d_gates, d_projected, unprojected = carry[0], *map(_flat, carry[1:])
+    d_state = carry[0]
+    d_gates, d_projected, unprojected = map(_flat, carry[1:])
     previous = jnp.concatenate([first_hidden[:, None], tape.outputs[:, :-1]], axis=1)
     d_kernels = Kernels(
         input=compute.transposed_matmul(_flat(x), d_gates),

@@ -10,13 +10,13 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from bilm_jax.corpus.negatives import log_expected_count
 from bilm_jax.model.bilm import BiLM, State, row_dropout
-from bilm_jax.model.distinct import encode_distinct
 from bilm_jax.model.softmax import Candidates, sampled_losses
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.exchange import Words
 from bilm_jax.parallel.mesh import AXIS
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.step.batches import Batch, by_draw
+from bilm_jax.training.step.distinct import encode_distinct
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import run_key
 

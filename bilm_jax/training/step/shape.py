@@ -13,9 +13,9 @@ import numpy as np
 from bilm_jax.config.schema import Config
 from bilm_jax.corpus.negatives import draw_negatives, log_expected_count
 from bilm_jax.corpus.rows import Ids
-from bilm_jax.model.distinct import WordBucket, plan_buckets
 from bilm_jax.parallel.exchange import Capacity
 from bilm_jax.text.characters import Spellings
+from bilm_jax.training.step.distinct import WordBucket, plan_buckets
 from bilm_jax.training.step.flops import step_flops
 
 Sampler = Callable[[int, int], Sequence[Ids]]

@@ -1,18 +1,50 @@
-"""Convolution and max-pooling in one, keeping only each channel's winning position.
+"""The character CNN as one matmul for all filters, which skips the padding.
 
-The plain form is `(windows @ kernel).max(0)`, whose gradient stores and rereads every response.
+The plain form is `plain_convolutions` in `model/encoder.py`. Its gradient stores and rereads every
+response, and here only each channel's winning position is kept.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Integer
 
+from bilm_jax.config.schema import EncoderConfig
 from bilm_jax.ops.compute import Compute, unmerged
+from bilm_jax.ops.lookup import look_up
+from bilm_jax.text.characters import PADDING
 
 _Saved = tuple[Array, Array, Array, Array]
+
+
+def pool_all_filters_at_once(
+    config: EncoderConfig,
+    compute: Compute,
+    characters: Float[Array, "characters dim"],
+    kernels: Sequence[Float[Array, "_width dim _channels"]],
+    buckets: Sequence[Integer[Array, "_words _chars"]],
+) -> Float[Array, "words channels"]:
+    """All windows of pure padding are alike, so a word is read only through its first."""
+    # The narrower filters are extended with zeros.
+    padded = [jnp.pad(k, ((0, config.widest - len(k)), (0, 0), (0, 0))) for k in kernels]
+    kernel = jnp.concatenate(padded, axis=-1).reshape(-1, config.channels)
+    widths, channels = np.array(config.filters).T
+    valid = np.repeat(config.max_characters - widths + 1, channels)
+
+    def pooled(ids: Array) -> Array:
+        columns = ids.shape[1]
+        ids = ids.T.astype(jnp.int32)
+        needed = jnp.minimum((ids != PADDING).sum(axis=0).max() + 1, columns)
+        ids = jnp.pad(ids, ((0, config.widest - 1), (0, 0)), constant_values=PADDING)
+        embedded = look_up(compute, characters, ids) if compute.accelerator else characters[ids]
+        windows = jnp.concatenate([embedded[i : i + columns] for i in range(config.widest)], -1)
+        return max_over_windows(compute, windows, kernel, jnp.asarray(valid), needed)
+
+    return jnp.concatenate([pooled(ids) for ids in buckets])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -31,7 +63,8 @@ def max_over_windows(
 def _forward(
     compute: Compute, windows: Array, kernel: Array, valid: Array, needed: Array
 ) -> tuple[Array, _Saved]:
-    windows, kernel = compute.cast(windows), compute.cast(kernel)
+    windows = compute.cast(windows)
+    kernel = compute.cast(kernel)
     columns, words, _ = windows.shape
     if compute.accelerator:
         responses = _responses(compute, windows.reshape(columns * words, -1), kernel)

@@ -1,0 +1,137 @@
+"""The LSTM for scoring and embedding. It has no gradient, and its weights are prepared once.
+
+With few rows, a CPU's time goes to reading the weights at every word. So they are kept in the
+precision and the layout that its matmuls read, and each direction has a loop of its own, which
+XLA runs on its own core.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from bilm_jax.config.schema import LSTMConfig
+from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.lstm.cell import TIME_LOOP, Activations, Kernels, LSTMState, clip, update_cell
+
+_MANY_ROWS = 64
+
+
+class Restarts(NamedTuple):
+    """Where sentences begin, in rows that hold several unrelated ones."""
+
+    at: Bool[Array, "time rows"]
+    length: Int[Array, ""]
+    """Positions from here on are padding in every row, and are not computed."""
+
+
+class _Matrix(NamedTuple):
+    values: Shaped[Array, "_directions _a _b"]
+    scales: Float[Array, "_directions 1 _outputs"] | None = None
+    """In int8, what each column has been divided by."""
+
+
+class _Weights(NamedTuple):
+    input: _Matrix
+    recurrent: _Matrix
+    bias: Float[Array, "_directions 1 gates"]
+    projection: _Matrix | None
+
+
+FrozenKernels = list[_Weights]
+"""The weights of each loop: one for both directions, or one for each."""
+
+
+def freeze(compute: Compute, kernels: Kernels) -> FrozenKernels:
+    def weights(directions: slice) -> _Weights:
+        own = jax.tree.map(lambda x: x[directions], kernels)
+        return _Weights(
+            input=_prepare(compute, own.input),
+            recurrent=_prepare(compute, own.recurrent),
+            bias=own.bias[:, None],
+            projection=None if own.projection is None else _prepare(compute, own.projection),
+        )
+
+    return [weights(directions) for directions in _loops(compute)]
+
+
+def run(
+    config: LSTMConfig,
+    compute: Compute,
+    kernels: FrozenKernels,
+    restarts: Restarts,
+    start: LSTMState,
+    x: Activations,
+    state: LSTMState,
+) -> tuple[Activations, LSTMState]:
+    """A row takes the state `start` before it reads a position that `restarts` marks."""
+
+    def loop(weights: _Weights, directions: slice) -> tuple[Array, LSTMState]:
+        inputs = jax.tree.map(lambda both: both[directions], (start, x, state))
+        return _loop(config, compute, weights, restarts, *inputs)
+
+    results = map(loop, kernels, _loops(compute))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+
+
+def _loops(compute: Compute) -> list[slice]:
+    return [slice(0, 2)] if compute.accelerator else [slice(0, 1), slice(1, 2)]
+
+
+def _loop(
+    config: LSTMConfig,
+    compute: Compute,
+    weights: _Weights,
+    restarts: Restarts,
+    start: LSTMState,
+    x: Array,
+    state: LSTMState,
+) -> tuple[Array, LSTMState]:
+    multiply = partial(_multiply, compute)
+    directions, time, rows, dim = x.shape
+    # With many rows, a position's matmul is efficient, and a window's gates would be huge.
+    from_inputs = None
+    if rows < _MANY_ROWS:
+        from_inputs = multiply(x.reshape(directions, -1, dim), weights.input)
+        from_inputs = from_inputs.reshape(directions, time, rows, -1)
+
+    def step(t: Array, so_far: tuple[Array, LSTMState]) -> tuple[Array, LSTMState]:
+        outputs, state = so_far
+        state = jax.tree.map(partial(jnp.where, restarts.at[t][:, None]), start, state)
+        from_input = multiply(x[:, t], weights.input) if from_inputs is None else from_inputs[:, t]
+        gates = from_input + (multiply(state.hidden, weights.recurrent) + weights.bias)
+        cell, hidden = update_cell(gates, state.cell, config.cell_clip)
+        if weights.projection is not None:
+            hidden = clip(multiply(hidden, weights.projection), config.projection_clip)
+        return lax.dynamic_update_index_in_dim(outputs, hidden, t, 1), LSTMState(cell, hidden)
+
+    with jax.named_scope(TIME_LOOP):
+        return lax.fori_loop(0, restarts.length, step, (jnp.zeros_like(x), state))
+
+
+def _prepare(compute: Compute, matrix: Array) -> _Matrix:
+    if compute.int8_lstm:
+        return _Matrix(*_quantize(matrix, axis=1))
+    # XLA's fast CPU kernel repacks the matrix at each call, which is quicker from its transpose.
+    return _Matrix(compute.cast(matrix.mT if compute.is_cpu_bfloat16 else matrix))
+
+
+def _multiply(compute: Compute, x: Array, matrix: _Matrix) -> Array:
+    if x.shape[1] == 1 and (compute.int8_lstm or compute.is_cpu_bfloat16):
+        return _multiply(compute, jnp.repeat(x, 2, axis=1), matrix)[:, :1]  # that kernel wants two
+    if matrix.scales is not None:
+        values, scales = _quantize(x, axis=2)
+        product = jnp.matmul(values, matrix.values, preferred_element_type=jnp.int32)
+        return product * scales * matrix.scales
+    if compute.is_cpu_bfloat16:
+        return compute.matmul_by_transpose(x, matrix.values)
+    return compute.matmul(x, matrix.values)
+
+
+def _quantize(x: Array, axis: int) -> tuple[Array, Array]:
+    """Each vector along `axis` has its own scale, so that no row depends on another."""
+    scales = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-30) / 127
+    return jnp.round(x / scales).astype(jnp.int8), scales
