@@ -16,7 +16,17 @@ from etils import epath
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats import hub
 from bilm_jax.io.cache import cached_folder
-from bilm_jax.io.paths import PathLike, bundled, copy_file, is_remote, list_folder, locate, sha256
+from bilm_jax.io.paths import (
+    PathLike,
+    bundled,
+    copy_file,
+    filesystem,
+    is_remote,
+    list_folder,
+    locate,
+    sha256,
+)
+from bilm_jax.io.retries import retried
 
 MAX_UNZIPPED_BYTES = 64 << 30
 
@@ -55,13 +65,14 @@ def fetch_url(url: str) -> tuple[Path, Path | None]:
 def _fetch_remote(path: epath.Path) -> Path:
     """A cached copy of a bucket's file, or of the files directly in one of its folders."""
     files = [x for x in list_folder(path) if not x.is_dir()] if path.is_dir() else [path]
-    stats = repr([(str(file), (stat := file.stat()).length, stat.mtime) for file in files])
+    # The key covers a file's ETag. Its size would not tell two models apart, and S3 gives no mtime.
+    versions = repr([(str(file), retried(filesystem(path).ukey)(str(file))) for file in files])
 
     def copy(folder: Path) -> None:
         for file in files:
             copy_file(file, folder / file.name)
 
-    folder = cached_folder("models", hashlib.sha256(stats.encode()).hexdigest()[:16], copy)
+    folder = cached_folder("models", hashlib.sha256(versions.encode()).hexdigest()[:16], copy)
     return folder if path.is_dir() else folder / path.name
 
 

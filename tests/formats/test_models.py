@@ -15,7 +15,9 @@ import bilm_jax
 from bilm_jax.config.bilm_tf import model_from_options
 from bilm_jax.config.loading import load_config, read_mapping
 from bilm_jax.formats import fetching
+from bilm_jax.formats.fetching import local_copy
 from bilm_jax.formats.stored_model import StoredModel, dense_shapes
+from bilm_jax.io.paths import locate, replace_file
 from bilm_jax.runs.opening import open_model
 from tests import reference, tiny
 
@@ -44,6 +46,14 @@ def published(tmp_path):
     shutil.copy(WEIGHTS, folder / "elmo_2x_weights.hdf5")
     shutil.copy(OPTIONS, folder / "elmo_2x_options.json")
     return folder
+
+
+def test_a_model_that_is_replaced_on_s3_is_fetched_again(on_s3):
+    """Its files keep their sizes, and s3fs gives no `mtime`."""
+    for content in (b"first", b"other"):
+        replace_file(locate(f"{on_s3}/weights.hdf5"), content)
+        assert local_copy(f"{on_s3}/weights.hdf5").read_bytes() == content
+        assert (local_copy(on_s3) / "weights.hdf5").read_bytes() == content
 
 
 def test_folders_files_and_zips(published, tmp_path):
