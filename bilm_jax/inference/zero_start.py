@@ -14,6 +14,7 @@ from bilm_jax.inference.model import Model
 from bilm_jax.io.paths import locate
 from bilm_jax.runs.run import Run
 
+_HARMLESS_RATIO = 1.1
 _MOST_PERPLEXITY_RATIO = 1.5
 _MENDING_STEPS = 300
 
@@ -27,7 +28,11 @@ class ZeroStartCost(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.cosine < LEAST_COSINE or (self.perplexity_ratio or 1) > _MOST_PERPLEXITY_RATIO
+        """Vectors may differ and be no worse, as when the model does not know English."""
+        ratio = self.perplexity_ratio
+        if ratio is None or _HARMLESS_RATIO < ratio <= _MOST_PERPLEXITY_RATIO:
+            return self.cosine < LEAST_COSINE
+        return ratio > _MOST_PERPLEXITY_RATIO
 
     def __str__(self) -> str:
         text = f"top-layer vectors have a mean cosine of {self.cosine:.2f} to the warm state's"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bilm_jax
+from bilm_jax.inference.zero_start import ZeroStartCost
 from bilm_jax.runs.opening import open_model
 from tests import reference, tiny
 
@@ -112,6 +113,12 @@ def test_an_hdf5_export_that_zeros_would_ruin_is_refused_with_its_remedy(
     native = astray.parent / "model"
     result = bilm("export", native, "--format", "hdf5", "--out", tmp_path / "other")
     result.refuses(f"--init-from={native}", f"--data={corpus}", "train.state_resets")
+
+
+def test_vectors_that_differ_are_ruined_unless_perplexity_shows_them_to_be_as_good():
+    ruined = [(0.7, None), (0.7, 1.2), (0.9, 1.6)]
+    sound = [(0.9, None), (0.9, 1.2), (0.7, 1.0)]
+    assert [x for x in ruined + sound if ZeroStartCost(*x).is_large] == ruined
 
 
 def test_a_run_of_format_1_still_starts_from_zeros_after_it_resumes(bilm, tmp_path):
