@@ -76,6 +76,7 @@ room_kb=$(($(df -Pk "$work" | awk 'NR == 2 {print $4}') + $(du -sk "$work" | cut
 ((room_kb * 1024 >= disk_gb * 10 ** 9)) ||
   refuse "$work has room for $((room_kb * 1024 / 10 ** 9)) GB, and the run needs $disk_gb."
 touch "$work/.bilm-node" || refuse "$work cannot be written."
+export PYTHONSAFEPATH=1 # the jobs import the installed package, and none in this folder
 export BILM_CACHE=${BILM_CACHE:-$work/cache}
 
 if [ ! -e "$work/venv/installed-${extras[*]}" ]; then

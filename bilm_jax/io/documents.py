@@ -1,5 +1,6 @@
 """Small JSON and YAML documents. A user's are parsed within limits that keep absurd ones cheap."""
 
+import copy
 import io
 import json
 import re
@@ -7,7 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError, events
@@ -45,6 +46,11 @@ def parse_json(text: str | bytes) -> Any:
 def parse_yaml(text: str | bytes, version: YamlVersion = (1, 2)) -> Any:
     """Raises `ValueError` for anything wrong. YAML 1.1, which Kubernetes reads, takes 0100 for a
     number in base 8, and 48:00:00 for one in base 60."""
+    return copy.deepcopy(_parsed_yaml(text, version))
+
+
+@lru_cache(maxsize=64)  # a run's start reads its config and its presets a dozen times
+def _parsed_yaml(text: str | bytes, version: YamlVersion) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Resolver = partial(_Resolver, version)
     yaml.Constructor = _Constructor
@@ -58,7 +64,7 @@ def parse_yaml(text: str | bytes, version: YamlVersion = (1, 2)) -> Any:
 
 def read_bundled(name: str) -> Any:
     """One of the package's own files in `data/`."""
-    return YAML(typ="safe", pure=True).load(bundled("data") / name)
+    return parse_yaml((bundled("data") / name).read_bytes())
 
 
 def yaml_text(content: object) -> str:

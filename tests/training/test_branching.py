@@ -85,7 +85,7 @@ def test_a_run_that_spikes_stops_and_its_printed_command_recovers_it(
         result.code == 3 and "far above its lowest" in result.err and "Finished" not in result.err
     )
     assert np.isfinite(list(tiny.metrics(run).values())).all() and tiny.steps(run)[0] == 15
-    assert "--step 15 is its last good one" in bilm("export", run, "--out", tmp_path / "out").err
+    assert "checkpoints/15" in bilm("export", run, "--out", tmp_path / "out").out
 
     assert tiny.steps(run)[-1] > 15  # and that checkpoint is ruined
     onwards = "--data", corpus, "--branch-from", run, "--set", "optimizer.learning_rate=0.1"
