@@ -55,10 +55,14 @@ class _Round(NamedTuple):
 class Exchange:
     def __init__(self, layout: TableLayout, capacity: Capacity, ids: WordIds, dtype: str) -> None:
         """The table's rows and their gradients travel in `dtype`, and biases in float32."""
-        self._layout, self._capacity, self._dtype, self._ids = layout, capacity, dtype, ids
-        devices, size = layout.devices, layout.shard_size
+        self._layout = layout
+        self._capacity = capacity
+        self._dtype = dtype
+        self._ids = ids
+        devices = layout.devices
+        size = layout.shard_size
         flat, self._unravel = ravel_pytree(ids)
-        self._owners, self._words = flat % devices, flat // devices
+        self._words, self._owners = jnp.divmod(flat, devices)
         self._wanted, self._ranks = jnp.unique(
             self._owners * size + self._words,
             size=min(len(flat), layout.words),
@@ -69,7 +73,7 @@ class Exchange:
         self._may_overflow = capacity.message < most or capacity.served < min(size, devices * most)
         self._first = self._plan(jnp.zeros(devices, jnp.int32))
 
-    def meet(self, value: T) -> T:
+    def wait_with(self, value: T) -> T:
         """Returns `value` once the requests have arrived, and makes the rest of the exchange wait
         for `value`. This is how a caller places the exchange among its own collectives."""
         if self._layout.devices > 1:
@@ -111,7 +115,8 @@ class Exchange:
         return ServedGradients(fold)
 
     def _plan(self, starts: Int[Array, " devices"]) -> _Round:
-        (room, served_room), size = self._capacity, self._layout.shard_size
+        room, served_room = self._capacity
+        size = self._layout.shard_size
         bases = jnp.arange(self._layout.devices) * size
         firsts = jnp.searchsorted(self._wanted, bases + starts, method="compare_all")
         # A request ends with one word too many, which tells the owner where the room ran out.
@@ -120,13 +125,16 @@ class Exchange:
         requests = _swap(jnp.minimum(wanted - bases[:, None], size))
         asked = requests[:, :room]
         if len(bases) == 1:  # one device's words are distinct already
-            served, entries, end = asked[0], jnp.arange(room), requests[0, room]
+            served = asked[0]
+            entries = jnp.arange(room)
+            end = requests[0, room]
         else:
-            served, entries = jnp.unique(
-                asked.ravel(), size=served_room + 1, fill_value=size, return_inverse=True
-            )
-            served, end = served[:-1], jnp.minimum(served[-1], requests[:, room].min())
-        ends, owners, words = lax.all_gather(end, AXIS), self._owners, self._words
+            served, entries = _distinct(asked.ravel(), size, served_room + 1)
+            end = jnp.minimum(served[-1], requests[:, room].min())
+            served = served[:-1]
+        ends = lax.all_gather(end, AXIS)
+        owners = self._owners
+        words = self._words
         included = (starts[owners] <= words) & (words < ends[owners])
         slots = jnp.where(included, owners * room + self._ranks - firsts[owners], asked.size)
         served = jnp.where(served < end, served, size)
@@ -161,6 +169,14 @@ class ServedGradients(NamedTuple):
     fold: Callable
     """`fold(visit, value)` replaces `value` by `visit(value, words, gradients)` for each round.
     `words` are indices into the shard, of which those past its end are padding."""
+
+
+def _distinct(words: Array, largest: int, room: int) -> tuple[Array, Array]:
+    """Returns the first `room` distinct words in order, padded with `largest`, and each word's
+    rank. `jnp.unique` would sort them, which a GPU is slow to compile."""
+    is_present = jnp.zeros(largest + 1, jnp.int32).at[words].set(1)
+    ranks = is_present.cumsum()[words] - 1
+    return jnp.full(room, largest).at[ranks].set(words, mode="drop"), ranks
 
 
 def _swap(x: Array) -> Array:

@@ -39,6 +39,14 @@ class _Position(NamedTuple):
     hidden: Array
 
 
+class _Gradients(NamedTuple):
+    """What the backward pass leaves at one position."""
+
+    x: Array
+    gates: Array
+    projected: Array | None
+
+
 _Saved = tuple[_Weights, list[_Position]]
 
 
@@ -61,46 +69,77 @@ def _forward(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[tuple[Activations, LSTMState], _Saved]:
     weights = _prepare(compute, kernels)
-    cell, hidden = state
     positions = []
     for t in range(x.shape[1]):
-        inputs = compute.cast(jnp.concatenate([x[:, t], hidden], axis=-1))
-        gates = compute.rounded_matmul(inputs, weights.joint)
-        parts = _gate_parts(compute, gates, weights)
-        new_cell, hidden = update_from_parts(parts, cell, config.cell_clip)
-        # The barriers stop XLA from recomputing earlier positions inside later kernels.
-        new_cell, unprojected = lax.optimization_barrier((new_cell, compute.cast(hidden)))
-        if weights.projection is not None:
-            hidden = clip(compute.matmul(unprojected, weights.projection), config.projection_clip)
-        positions.append(_Position(inputs, gates, cell, unprojected, hidden))
-        cell = new_cell
+        state, position = _advance(config, compute, weights, x, _hidden_from_xla(t), state)
+        positions.append(position)
     outputs = jnp.stack([position.hidden for position in positions], axis=1)
-    return (outputs, LSTMState(cell, hidden)), (weights, positions)
+    return (outputs, state), (weights, positions)
+
+
+@partial(jax.jit, static_argnums=(0, 1))  # which traces it once for all positions
+def _advance(
+    config: LSTMConfig,
+    compute: Compute,
+    weights: _Weights,
+    x: Activations,
+    t: Array,
+    state: LSTMState,
+) -> tuple[LSTMState, _Position]:
+    inputs = compute.cast(jnp.concatenate([_at(x, t), state.hidden], axis=-1))
+    gates = compute.rounded_matmul(inputs, weights.joint)
+    parts = _gate_parts(compute, gates, weights)
+    cell, hidden = update_from_parts(parts, state.cell, config.cell_clip)
+    # The barriers stop XLA from recomputing earlier positions inside later kernels.
+    cell, unprojected = lax.optimization_barrier((cell, compute.cast(hidden)))
+    if weights.projection is not None:
+        hidden = clip(compute.matmul(unprojected, weights.projection), config.projection_clip)
+    return LSTMState(cell, hidden), _Position(inputs, gates, state.cell, unprojected, hidden)
 
 
 def _backward(
     config: LSTMConfig, compute: Compute, saved: _Saved, cotangents: tuple[Activations, LSTMState]
 ) -> tuple[Kernels, Activations, LSTMState]:
     weights, positions = saved
-    d_outputs, (d_cell, d_hidden) = cotangents
-    all_d_x: list[Array] = []
-    all_d_gates: list[Array] = []
-    all_d_projected: list[Array] = []
+    d_outputs, d_state = cotangents
+    gradients: list[_Gradients] = []
     for t, position in reversed(list(enumerate(positions))):
-        d_hidden += d_outputs[:, t]
-        if weights.projection is not None:
-            if config.projection_clip is not None:
-                d_hidden *= jnp.abs(position.hidden) < config.projection_clip
-            all_d_projected.insert(0, compute.cast(d_hidden))
-            d_hidden = compute.rounded_matmul(all_d_projected[0], weights.projection.mT)
-        d_gates, d_cell = _gate_gradients(config, compute, weights, position, d_cell, d_hidden)
-        d_x, d_hidden = jnp.split(compute.matmul(d_gates, weights.joint.mT), 2, axis=-1)
-        all_d_gates.insert(0, d_gates)
-        all_d_x.insert(0, d_x)
+        time = _hidden_from_xla(t)
+        d_state, own = _retreat(config, compute, weights, position, d_outputs, time, d_state)
+        gradients.insert(0, own)
+    d_kernels, d_x = _weight_gradients(compute, positions, gradients)
+    return d_kernels, d_x, optax.tree.cast(d_state, jnp.float32)
 
-    d_x = jnp.stack(all_d_x, axis=1)
-    d_kernels, d_x = _weight_gradients(compute, positions, all_d_gates, all_d_projected, d_x)
-    return d_kernels, d_x, LSTMState(d_cell.astype(jnp.float32), d_hidden)
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _retreat(
+    config: LSTMConfig,
+    compute: Compute,
+    weights: _Weights,
+    position: _Position,
+    d_outputs: Activations,
+    t: Array,
+    d_state: LSTMState,
+) -> tuple[LSTMState, _Gradients]:
+    d_hidden = d_state.hidden + _at(d_outputs, t)
+    d_projected = None
+    if weights.projection is not None:
+        if config.projection_clip is not None:
+            d_hidden *= jnp.abs(position.hidden) < config.projection_clip
+        d_projected = compute.cast(d_hidden)
+        d_hidden = compute.rounded_matmul(d_projected, weights.projection.mT)
+    d_gates, d_cell = _gate_gradients(config, compute, weights, position, d_state.cell, d_hidden)
+    d_x, d_hidden = jnp.split(compute.matmul(d_gates, weights.joint.mT), 2, axis=-1)
+    return LSTMState(d_cell, d_hidden), _Gradients(d_x, d_gates, d_projected)
+
+
+def _hidden_from_xla(t: int) -> Array:
+    """XLA would compile a position's number into its kernels, and so compile each kernel anew."""
+    return lax.optimization_barrier(jnp.uint32(t))
+
+
+def _at(x: Activations, t: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, t, 1, keepdims=False)
 
 
 def _prepare(compute: Compute, kernels: Kernels) -> _Weights:
@@ -136,14 +175,14 @@ def _gate_gradients(
 
 
 def _weight_gradients(
-    compute: Compute,
-    positions: list[_Position],
-    d_gates: list[Array],
-    d_projected: list[Array],
-    d_x: Array,
+    compute: Compute, positions: list[_Position], gradients: list[_Gradients]
 ) -> tuple[Kernels, Array]:
-    """Each is one matmul over all positions. `d_x` is passed through, and waits for them."""
-    joined = jnp.concatenate(d_gates, axis=1)  # XLA joins these in the kernel that sums them
+    """Each is one matmul over all positions. The input's gradient, which is returned with them,
+    waits for them."""
+    d_x = jnp.stack([own.x for own in gradients], axis=1)
+    d_projected = [own.projected for own in gradients if own.projected is not None]
+    # XLA joins these in the kernel that sums them.
+    joined = jnp.concatenate([own.gates for own in gradients], axis=1)
     d_bias = joined.sum(axis=1, dtype=jnp.float32)
     inputs = join_rows(compute, [position.inputs for position in positions])
     d_joint = compute.rounded_matmul(inputs.mT, joined)

@@ -96,8 +96,8 @@ def make_step(shape: BatchShape, layout: StateLayout, compute: Compute) -> jax.s
 def _fetch(dense: DenseLayout, exchange: Exchange, state: TrainState, dtype: str) -> StepWeights:
     """Collectives queue for the same links, so they go in the order of need: the small requests,
     the dense weights, and only then the softmax's words."""
-    model = dense.all_gather(exchange.meet(state.model), dtype)
-    model.encoder = exchange.meet(model.encoder)
+    model = dense.all_gather(exchange.wait_with(state.model), dtype)
+    model.encoder = exchange.wait_with(model.encoder)
     # The barrier makes XLA finish reading the table, so that the update can write in place.
     words = lax.optimization_barrier(exchange.fetch(state.softmax))
     return optax.tree.cast((model, words), jnp.float32)
