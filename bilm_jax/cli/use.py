@@ -62,8 +62,8 @@ def _add_per_line(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=["float32", "bfloat16"],
-                        help="of the matmuls (default: float32)")  # fmt: skip
+    parser.add_argument("--precision", choices=["float32", "bfloat16", "int8"],
+                        help="of the matmuls; int8 is for CPUs (default: float32)")  # fmt: skip
 
 
 def _load(arguments: argparse.Namespace) -> "Model":

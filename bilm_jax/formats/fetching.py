@@ -10,15 +10,14 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-import yaml
 from etils import epath
 
 from bilm_jax.errors import BilmError, DamagedError
 from bilm_jax.formats import hub
 from bilm_jax.io.cache import cached_folder
+from bilm_jax.io.documents import read_bundled
 from bilm_jax.io.paths import (
     PathLike,
-    bundled,
     copy_file,
     filesystem,
     is_remote,
@@ -32,7 +31,7 @@ MAX_UNZIPPED_BYTES = 64 << 30
 
 
 def published_models() -> dict[str, str]:
-    return dict(yaml.safe_load((bundled("data") / "published-models.yaml").read_text()))
+    return dict(read_bundled("published-models.yaml"))
 
 
 def local_copy(location: PathLike) -> Path:

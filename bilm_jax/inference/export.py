@@ -81,7 +81,7 @@ def export(
     if isinstance(model, Model) and step is not None:
         raise BilmError("The model is already loaded, so `step` cannot choose a checkpoint.")
     loaded = model if isinstance(model, Model) else load(model, step)
-    if loaded.precision != "float32":  # an export is checked more closely than bfloat16 allows
+    if loaded.precision != "float32":  # an export is checked more closely than rounding allows
         loaded = Model(loaded.stored)
     if exists(locate(loaded.stored.name) / _TASK_MANIFEST):
         log.warning(

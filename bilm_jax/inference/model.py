@@ -14,8 +14,8 @@ from bilm_jax.corpus.sentences import Sentences
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.formats.stored_model import StoredModel
 from bilm_jax.inference.evaluation import Evaluation, evaluate
-from bilm_jax.inference.lanes import Lanes
 from bilm_jax.inference.reader import StatePolicy, WindowReader
+from bilm_jax.inference.row_layout import RowLayout
 from bilm_jax.inference.scoring import DEFAULT_STREAMS, Scorer, target_ids
 from bilm_jax.inference.sentence_score import SentenceScore
 from bilm_jax.inference.spelling import SpellingModel
@@ -37,7 +37,7 @@ from bilm_jax.text.sources import Texts
 from bilm_jax.text.tokenizers import WORD_MARK
 from bilm_jax.text.vocabulary import Vocabulary
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "int8"]
 Start = Literal["warm", "zero"]
 Pool = Literal["words", "mean", "max"]
 Layers = Sequence[int] | Literal["average"] | None
@@ -249,7 +249,7 @@ class Model:
         text = Sentences.of(block)
         check_length(int(text.lengths.max()), "A sentence")
         vectors = np.empty((len(layers), text.words, 2, self.dim // 2), np.float32)
-        for window in self.reader.read(Lanes.packed(text), state):
+        for window in self.reader.read(RowLayout.packed(text), state):
             words = window.place > 0
             sentence = window.sentence[words]
             place = window.place[words]
@@ -284,7 +284,8 @@ def load(
     For a run, `step` is a checkpoint's step or `"best"`; the latest is the default. For an `.hdf5`
     file, `options` names its `options.json`, if that does not lie beside it. `tokenizer` replaces
     the model's own, which for other people's weights is `"whitespace"`. `precision` is that of the
-    matmuls. `"bfloat16"` is for GPUs, TPUs, and CPUs with AMX or AVX-512 BF16.
+    matmuls. `"bfloat16"` is for GPUs, TPUs, and CPUs with AMX or AVX-512 BF16. `"int8"` is for
+    CPUs, and is the fastest for one sentence at a time.
     """
     refuse_forked_process()
     return Model(open_model(model, step, options, tokenizer), precision)

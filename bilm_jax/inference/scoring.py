@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from bilm_jax.corpus.sentences import Sentences, running_total
-from bilm_jax.inference.lanes import Lanes
 from bilm_jax.inference.reader import StatePolicy, WindowReader
+from bilm_jax.inference.row_layout import RowLayout
 from bilm_jax.parallel.full_softmax import FullSoftmax
 from bilm_jax.runtime.processes import gather
 from bilm_jax.text.vocabulary import Vocabulary
@@ -47,14 +47,14 @@ class Scorer(NamedTuple):
 
         `shard` is (this process, processes): each reads its own streams, and all get the total.
         """
-        lanes = Lanes.in_order(text, streams)
+        rows = RowLayout.in_order(text, streams)
         if policy == "carried" and self.trained_in_order:
-            lanes = lanes.backward_from_the_end()
+            rows = rows.backward_from_the_end()
         totals = np.zeros(2)
         size = self.softmax.chunk
-        chunks = _chunks(self.reader, lanes.shard(*shard), policy, size)
+        chunks = _chunks(self.reader, rows.shard(*shard), policy, size)
         # The softmax is a collective, so a process that runs out of text keeps calling it.
-        busiest = 2 * int(lanes.shard(0, shard[1]).lengths.sum())
+        busiest = 2 * int(rows.shard(0, shard[1]).lengths.sum())
         no_hidden = np.empty((0, self.reader.config.lstm.dim), np.float32)
         for _ in range(-(-busiest // size)):
             chunk = next(chunks, _Targets(no_hidden, *np.empty((4, 0), int)))
@@ -68,7 +68,7 @@ class Scorer(NamedTuple):
     ) -> list[Float[np.ndarray, "direction words+1"]]:
         """For a sentence of n words, entry i scores word i, and entry n the closing marker."""
         starts, scores = running_total(text.lengths + 1), np.empty((2, text.targets), np.float32)
-        for chunk in _chunks(self.reader, Lanes.packed(text), policy, self.softmax.chunk):
+        for chunk in _chunks(self.reader, RowLayout.packed(text), policy, self.softmax.chunk):
             words = text.lengths[chunk.sentence]
             mirrored = (chunk.direction == 1) & (chunk.place < words)
             place = np.where(mirrored, words - 1 - chunk.place, chunk.place)
@@ -89,11 +89,11 @@ def perplexities(totals: np.ndarray, targets: int) -> tuple[float, float, float]
 
 
 def _chunks(
-    reader: WindowReader, lanes: Lanes, policy: StatePolicy, size: int
+    reader: WindowReader, rows: RowLayout, policy: StatePolicy, size: int
 ) -> Iterator[_Targets]:
     """Each chunk costs a pass over the whole table, so all but the last are filled to `size`."""
     waiting: list[_Targets] = []
-    for window in reader.read(lanes, policy):
+    for window in reader.read(rows, policy):
         for d in (0, 1):
             direction = np.full(len(window.place), d)
             hidden, types = window.layers[-1][d], window.targets[d]

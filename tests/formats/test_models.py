@@ -172,7 +172,7 @@ def needs(path):
 def test_bilm_tfs_own_test_model_with_its_carried_state():
     """bilm-tf carries each row through ten batches, reading both markers of every sentence."""
     from bilm_jax.corpus.sentences import Sentences
-    from bilm_jax.inference.lanes import Lanes
+    from bilm_jax.inference.row_layout import RowLayout
 
     folder = needs(tiny.SHARED_DATA / "bilm-tf-fixture")
     model = bilm_jax.load(folder)
@@ -184,7 +184,7 @@ def test_bilm_tfs_own_test_model_with_its_carried_state():
             np.testing.assert_allclose(vectors[2], np.concatenate(expected, -1), atol=1e-5)
             states = []
             for closed in ([*sentence, "</S>"], ["<S>", *sentence]):
-                *_, last = model.reader.read(Lanes.in_order(Sentences.of([closed]), 1), "warm")
+                *_, last = model.reader.read(RowLayout.in_order(Sentences.of([closed]), 1), "warm")
                 states.append(last.state)
             model.reader._warm = tuple(
                 type(f)(*(np.stack([a[0], b[1]]) for a, b in zip(f, b, strict=True)))

@@ -44,7 +44,16 @@ def test_bfloat16_changes_vectors_and_perplexity_by_rounding_alone(model, refere
     ratio = result.json["perplexity"] / model.evaluate(reference.HELDOUT).perplexity
     assert 1e-6 < abs(ratio - 1) < 0.01
     with pytest.raises(bilm_jax.BilmError, match="bfloat16"):
-        bilm_jax.load(reference_export, precision="int8")
+        bilm_jax.load(reference_export, precision="float16")
+
+
+def test_int8_keeps_the_vectors_direction_and_each_sentence_to_itself(model, reference_export):
+    rounded = bilm_jax.load(reference_export, precision="int8")
+    sentences = reference.sentences()
+    ours, exact = (np.concatenate(x.embed(sentences), 1) for x in (rounded, model))
+    assert 1e-4 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.1
+    (alone,) = rounded.embed(sentences[:1])
+    np.testing.assert_allclose(alone, ours[:, : len(sentences[0])], atol=1e-5)
 
 
 def test_a_sentence_of_5000_words_among_short_ones_equals_the_plain_model(model):
