@@ -50,7 +50,9 @@ def test_absurd_input_is_refused_under_a_cap_on_time_and_memory(corpus, tmp_path
         weights.create_dataset("unused", (10**6, 10**6), "f4", chunks=(10, 10))
     newlines = file("newlines.gz", gzip.compress(b"\n" * 10**7) * 100)
     letters = file("letters.gz", gzip.compress(b"a b\n" * 10**6) * 250)
-    configs, finetune = tiny.FIXTURES / "inputs/configs", ["finetune", "--mode=none", out]
+    long_line = file("line.gz", gzip.compress(b"a, b. " * 5_100_000))
+    configs = tiny.FIXTURES / "inputs/configs"
+    finetune = ["finetune", "--mode=none", out]
     cases = [
         *(
             (train("mini", f"model.{key}=2000000000"), key)
@@ -75,6 +77,8 @@ def test_absurd_input_is_refused_under_a_cap_on_time_and_memory(corpus, tmp_path
         (["export", huge, out], "too small to hold its dataset 'unused'"),
         ([*finetune, "--task=classify", "--train", newlines], "limit"),
         ([*finetune, "--task=tag", "--train", letters], "limit"),
+        ([*finetune, "--task=classify", "--train", letters], "limit"),
+        (["predict", HDF5.with_name("task"), long_line, "--tokenizer=words"], "limit"),
         ([*finetune, "--task=tag", "--train", letters, "--batch=2000000000"], "--batch"),
     ]
     commands = json.dumps([list(map(str, command)) for command, _ in cases])

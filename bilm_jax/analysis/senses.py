@@ -31,15 +31,15 @@ class SenseReader(Reader[SenseUse]):
     label_names = each_alone("sense label key")
 
     def columns(self, table: Table) -> Names:
-        if len(table.columns) != 3:
-            table.refuse("that is not three", "Give a sense, a word's index and a sentence")
         text_role, sense_role = self.schema.roles
         (sentence,) = text_role.find(table) or table.columns[-1:]
         (sense,) = sense_role.find(table) or table.columns[:1]
+        if len(_index_columns(table, (sentence, sense))) != 1:
+            table.refuse("it is not clear which is the word's index", "Name that column `index`")
         return sentence, sense
 
     def examples(self, table: Table, columns: Names) -> Iterator[SenseUse | None]:
-        index = next(column for column in table.columns if column not in columns)
+        (index,) = _index_columns(table, columns)
         split = cache(lambda sentence: tuple(self.splitter.tokenize(as_text(sentence))))
 
         def read(record: Record) -> SenseUse:
@@ -52,4 +52,9 @@ class SenseReader(Reader[SenseUse]):
                 raise BadRowError(f"the index is past the sentence's {len(words)} words")
             return SenseUse(sense, int(position), words)
 
-        return table.convert(table.kept(table.columns), read)
+        return table.convert(table.kept([*columns, index]), read)
+
+
+def _index_columns(table: Table, taken: Names) -> list[str]:
+    others = [column for column in table.columns if column not in taken]
+    return [column for column in others if column.lower() == "index"] or others

@@ -81,7 +81,7 @@ def add_file_flags(parser: argparse.ArgumentParser) -> None:
 def add_reading(parser: argparse.ArgumentParser) -> None:
     add_file_flags(parser)
     parser.add_argument(
-        "--text-field", default="text", metavar="NAME|N", help="the column of a table or a dataset"
+        "--text-field", metavar="NAME|N", help="a table's column (default: text, or a task's own)"
     )
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import bilm_jax
 from bilm_jax.cli import arguments as shared
@@ -134,6 +134,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     use_compilation_cache()
     model = bilm_jax.load_task(arguments.task_model)
     task = model.task
-    inputs = model.reader(options).read_inputs(arguments.text)
+    reader = replace(model.reader(options), text_column=arguments.text_field)
+    inputs = reader.read_inputs(arguments.text)
     for prediction in model.predict(inputs, tokenizer=arguments.tokenizer):
         print(json.dumps(task.as_json(prediction)) if arguments.json else task.as_text(prediction))

@@ -101,13 +101,16 @@ def _rows(table: Table) -> dict[int, list[str]]:
         if all(_is_number(cell) or unquoted(cell) != cell for row in rows.values() for cell in row):
             rows = {number: list(map(unquoted, row)) for number, row in rows.items()}
     else:
+        columns = _WORD_LIST.texts.find(table) or table.columns
         rows = {}
-        for record in table.kept(table.columns):
-            if record.problem and not 0 < len(record.fields) < len(
-                table.columns
-            ):  # a marker has no count
+        for record in table.kept(columns):
+            row = filled([record.text(column) for column in record.fields])
+            if record.problem and "".join(row) not in (
+                *MARKERS,
+                _END_OF_LIST,
+            ):  # they have no count
                 raise BilmError(f"{table.name}, line {record.number}: {record.problem}.")
-            rows[record.number] = filled([record.text(column) for column in record.fields])
+            rows[record.number] = row
     return {number: row for number, row in rows.items() if row and row != [_END_OF_LIST]}
 
 

@@ -6,6 +6,7 @@ import logging
 import random
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 from bilm_jax.analysis.senses import SenseReader
@@ -134,6 +135,14 @@ def test_numbers_and_comments_are_not_taken_for_words():
     assert tagged(FILES / "index-word-tag.tsv") == tagged(FILES / "index-word-tag.tsv", 2) == NAMES
 
 
+def test_a_frames_missing_sentence_numbers_go_on_with_the_sentence():
+    rows = [(1, "Anna", "B-PER"), (None, "sleeps", "O"), (2, "Bob", "B-PER"), (None, "runs", "O")]
+    assert (
+        tagged(pd.DataFrame(rows, columns=["Sentence #", "Word", "Tag"]).to_dict("records"))
+        == NAMES
+    )
+
+
 def test_bioes_and_its_kin_are_scored_by_span():
     truth = [tags for _, tags in tagged(FILES / "bioes.conll")]
     assert marks_spans(tag for tags in truth for tag in tags)
@@ -231,6 +240,7 @@ def test_senses_with_or_without_a_header(saved):
         (classified, "1,a b,x\n2,c d,y\n3,e f,x\n", "not clear which column"),
         (tagged, "a\tO\nb\tO\n\nc\n", "line 4: expected 2 columns"),
         (tagged, "1" + "\t_" * 9 + "\n2\tshort\n", "line 2: expected CoNLL-U"),
+        (tagged, "sentence,word,tag\n1,a,O\n,,\n1,b,O", "line 4: sentence 1 goes on after"),
         (tagged, "\n \n", "no examples"),
         (tagged, "O\ta\nO\tb\n\nB\tc\n", "does not look like words"),
         (tagged, "Wort\tEtikett\na\tO\n\nb\tO\n", "may be a header"),
@@ -241,7 +251,7 @@ def test_senses_with_or_without_a_header(saved):
         (read_senses, "a%1\t0\tx\na%1\t2\tx y\n", "line 2: the index is past"),
         (read_senses, "a%1\t0\tx\na%1\t-1\tx y\n", "line 2: expected lemma"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_malformed_file_is_refused_with_its_cause(tmp_path, read, text, message):
     (tmp_path / "file").write_text(text)

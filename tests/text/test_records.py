@@ -85,11 +85,18 @@ def test_the_word_is_found_among_the_columns_of_semantic_roles(name):
     assert texts(MISREAD / name) == texts(MISREAD / "roles.txt")
 
 
+def test_prose_that_lists_the_names_of_columns_stays_prose(tmp_path):
+    lines = ["Letter, word, sentence, text", "are what we teach."]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert texts(tmp_path / "a.txt") == lines
+
+
 def test_a_vocabularys_header_is_not_a_word(tmp_path):
     assert read_word_list(TOKENS / "vocab-header.csv") == ["the", "of"]
     for content in (
         "Word\tCount\nthe\t8\nof\t4",
         "n;word\n8;the\n4;of",
+        "rank,word,count\n1,the,n/a\n2,of,4",
         '"w","n"\n"the",8\n"of",4',
     ):
         (tmp_path / "vocab").write_text(content)

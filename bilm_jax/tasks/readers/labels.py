@@ -36,7 +36,7 @@ def accepted(table: Table, columns: Names) -> list[Record]:
     if "answer" in columns or "answer" not in table.columns:
         return table.kept(columns)
     records = table.kept([*columns, "answer"])
-    kept = [x for x in records if x.fields.get("answer") not in ("reject", "ignore")]
+    kept = [x for x in records if str(x.fields.get("answer")) not in ("reject", "ignore")]
     if left_out := len(records) - len(kept):
         log.info(f"{table.name}: skipping {left_out:,} records whose answer is reject or ignore")
     return kept

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from bilm_jax.errors import BilmError
 from bilm_jax.tasks.raw_text import is_list
 from bilm_jax.text.reader import ReadOptions
-from bilm_jax.text.reading.columns import Names, Role, Schema, each_alone, text_role
+from bilm_jax.text.reading.columns import Names, Role, Schema, each_alone
 from bilm_jax.text.reading.table import Table
 from bilm_jax.text.reading.texts import read_texts
 from bilm_jax.text.sources import Source, Texts, find_sources, names
@@ -69,7 +69,6 @@ class Reader(ABC, Generic[Example]):
     def read_inputs(self, text: Texts) -> Iterator[Any]:
         """Yields what `predict` takes, for each record of files that need no labels."""
         role = replace(self.schema.texts, flag="--text-field")
-        role = replace(role, given=text_role(self.options.text_field).given)
         schema = Schema(role, None, self.by_word, self._labelled_line())
         for source in find_sources(text, self.options):
             with source.open(schema) as table:

@@ -2,8 +2,10 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bilm_jax.tasks.raw_text import check_tokens, is_list
@@ -42,10 +44,8 @@ class TagReader(Reader[TaggedWords]):
         lists = _lists_of(table, str, int, float)
         has_spans = tag_role.given in spans or not (lists and word_role.find(table, lists))
         if spans and has_spans:
-            words = Role(word_role.flag, [("text",)], word_role.given, word_role.stored).find(table)
-            tags = Role(tag_role.flag, SPAN_NAMES, tag_role.given, tag_role.stored).find(
-                table, spans
-            )
+            words = replace(word_role, usual=[("text",)]).find(table)
+            tags = replace(tag_role, usual=SPAN_NAMES).find(table, spans)
         else:
             words = word_role.find(table, lists)
             tags = tag_role.find(table, lists)
@@ -113,10 +113,11 @@ class TagReader(Reader[TaggedWords]):
         return examples
 
     def inputs(self, table: Table, role: Role) -> Iterator[Any]:
+        role = replace(role, usual=[("text",), *role.usual])
         lists = _lists_of(table, str, int, float)
         found = role.find(table, lists) or self.as_in_training(table)[:1]
         if not found or found[0] in lists:
-            return super().inputs(table, Role(role.flag, role.usual, "".join(found) or None))
+            return super().inputs(table, replace(role, given="".join(found) or None))
         words = sampled(table, found[0])
         is_named_word = found[0].lower() in ("token", "word", "form")
         has_tags = any(set(sampled(table, x)) & set(self.known_labels) for x in table.columns)
@@ -147,31 +148,36 @@ def _joined_rows(
 ) -> Iterator[Record]:
     """A sentence ends at an empty row, or where the column of sentence `numbers` has a new one."""
     sentences: list[Record] = []
-    current = None
+    current = ""
     is_open = False
     for row in rows:
-        number = next(
-            (row.fields[x] for x in numbers if row.fields.get(x) not in (None, "")), current
-        )
-        if not (row.fields or row.problem) or row.fields.get(columns[0]) == "-DOCSTART-":
+        if not (row.fields or row.problem) or _cell(row, columns[0]) == "-DOCSTART-":
             is_open = False
             continue
-        if not is_open or number != current:
+        # Some tables number only each sentence's first word.
+        number = unicodedata.normalize("NFKC", _cell(row, numbers[0])) if numbers else ""
+        problems = [str(row.problem)] if row.problem else []
+        problems += [f"'{column}' is empty" for column in columns if not _cell(row, column)]
+        if number and number == current:
+            problems += [] if is_open else [f"sentence {number:.30} goes on after an empty row"]
+        elif number or not is_open:
             sentences.append(Record(row.number, {column: [] for column in columns}))
         is_open = True
-        current = number
-        sentence = sentences[-1]
+        current = number or current
         for column in columns:
-            sentence.fields[column].append(row.fields.get(column))
-            if not sentence.problem and (row.problem or row.fields.get(column) in (None, "")):
-                sentence.problem = BadRowError(
-                    str(row.problem or f"'{column}' is empty"), row.number
-                )
+            sentences[-1].fields[column].append(row.fields.get(column))
+        if problems and not sentences[-1].problem:
+            sentences[-1].problem = BadRowError(problems[0], row.number)
     has_spaces = any(" " in word for word in sampled(table, columns[0]))
     if len(sentences) == 1 and is_open and not numbers and (len(table.columns) > 2 or has_spaces):
         remedy = "Put an empty row after each, or name the column of their numbers `sentence`"
         table.refuse("it does not say where sentences end", remedy)
     return iter(sentences)
+
+
+def _cell(row: Record, column: str) -> str:
+    value = row.fields.get(column)
+    return as_string(value) if isinstance(value, str | float | None) else str(value)
 
 
 def _warn_of_other_tags(table: Table, columns: Names) -> None:

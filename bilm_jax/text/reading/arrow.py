@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO
 
 import pyarrow as pa
@@ -18,34 +19,46 @@ class ArrowTable(Table):
         if not file.seekable():
             raise BilmError(f"{origin.name}: {origin.format} is read from a file, and not a pipe.")
         self._file = file
-        super().__init__(origin, self.records(()))
+        with _explaining_damage(origin):
+            columns, _ = _open(file, origin.format, None)
+        super().__init__(origin, self.records(()), columns)
 
     def records(self, columns: Sequence[str]) -> Iterator[Record]:
         numbers = itertools.count(1)
-        try:
-            for batch in self._batches(list(dict.fromkeys(columns)) or None):
+        present = [name for name in self.columns if name in columns]
+        with _explaining_damage(self.origin):
+            _, batches = _open(self._file, self.format, present or None)
+            for batch in batches:
                 for start in range(0, len(batch), SAMPLE_RECORDS):
                     for fields in batch.slice(start, SAMPLE_RECORDS).to_pylist():
                         yield Record(next(numbers), fields)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise BilmError(
-                f"{self.name} cannot be read as {self.format}; it may be cut short or damaged: "
-                f"{error}"
-            ) from None
 
-    def _batches(self, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
-        if self.format == "parquet":
-            # With a buffer, not even one group of rows is held whole.
-            file = parquet.ParquetFile(
-                self._file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            )
-            return file.iter_batches(SAMPLE_RECORDS, columns=columns, use_threads=False)
-        self._file.seek(0)
-        is_stream = self._file.read(6) != b"ARROW1"  # as `datasets` saves them
-        self._file.seek(0)
-        if is_stream:
-            batches = pa.ipc.open_stream(self._file)
-        else:
-            file = pa.ipc.open_file(self._file)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        return (batch.select(columns or batch.column_names) for batch in batches)
+
+def _open(
+    file: IO[bytes], format: str, columns: list[str] | None
+) -> tuple[list[str], Iterator[pa.RecordBatch]]:
+    """Returns the names of all columns, and the batches of those that are asked for."""
+    if format == "parquet":
+        # With a buffer, not even one group of rows is held whole.
+        reader = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        batches = reader.iter_batches(SAMPLE_RECORDS, columns=columns, use_threads=False)
+        return reader.schema_arrow.names, batches
+    file.seek(0)
+    is_stream = file.read(6) != b"ARROW1"  # as `datasets` saves them
+    file.seek(0)
+    reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    return reader.schema.names, (batch.select(columns or batch.column_names) for batch in batches)
+
+
+@contextmanager
+def _explaining_damage(origin: Origin) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        raise BilmError(
+            f"{origin.name} cannot be read as {origin.format}; it may be cut short or damaged: "
+            f"{error}"
+        ) from None

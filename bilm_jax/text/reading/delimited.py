@@ -34,13 +34,13 @@ def read_delimited(origin: Origin, lines: Iterator[str], layout: Layout) -> Tabl
     rows = _rows(lines, layout, origin.name)
     header = filled(next(rows).cells) if layout.has_header else []
     first = list(itertools.islice(rows, SAMPLE_RECORDS))
-    width = len(header) or usual_width(row.cells for row in first)
+    text_column = {"label-first": "2", "label-last": "1"}.get(layout.format)
+    width = 2 if text_column else len(header) or usual_width(row.cells for row in first)
     # A column whose name is missing or repeated is known by its number.
     uses = Counter(name.lower() for name in header)
     names = enumerate(header or [""] * width, 1)
     columns = [name if name and uses[name.lower()] == 1 else str(i) for i, name in names]
     records = _records(itertools.chain(first, rows), columns, header, layout.delimiter)
-    text_column = {"label-first": "2", "label-last": "1"}.get(layout.format)
     return Table(origin, records, columns, has_header=layout.has_header, text_column=text_column)
 
 

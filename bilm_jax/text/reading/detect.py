@@ -22,7 +22,7 @@ _SUFFIXES: dict[Format, str] = {
 }
 _DELIMITERS = "\t,;|"
 _HEADER_LINES = 4  # a title may stand above the header
-_COMMON_NAMES = {"id", "idx", "index", "text", "sentence", "label", "count"}
+_COMMON_NAMES = {"id", "idx", "index", "text", "sentence", "label", "word", "token", "tag", "count"}
 _SAMPLE_WIDTH = 10_000  # characters of each line
 _MOST = 0.6  # of the lines, so that a few bad rows do not change the format
 
@@ -42,9 +42,9 @@ def detect(name: str, head: list[str], schema: Schema, chosen: Format | None) ->
     if format not in (None, "csv", "tsv", "conll") or chosen == "conll":
         return Layout(format or "text")
     layout = _with_header(head, schema, format) or _without_header(name, head, schema, format)
-    if layout.delimiter == "\t":
+    if layout.delimiter == "\t" or (chosen == "tsv" and layout.format == "csv"):
         is_quoted = chosen == "csv" or (not chosen and _has_quoted_breaks(head, layout))
-        return layout._replace(format="csv" if is_quoted else "tsv")
+        return layout._replace(format="csv" if is_quoted else "tsv", delimiter="\t")
     return layout
 
 
@@ -95,7 +95,12 @@ def _with_header(head: list[str], schema: Schema, format: Format | None) -> Layo
         (i, line[:_SAMPLE_WIDTH]) for i, line in enumerate(head) if re.search(r"\w", line)
     )
     for rank, (above, line) in enumerate(itertools.islice(candidates, _HEADER_LINES)):
-        rows = {x: _cells(line.lower(), x) for x in _DELIMITERS if x in line}
+        # Where the file may be prose, the next line must look like a row too.
+        below = next(filter(str.strip, head[above + 1 : above + _HEADER_LINES]), line)
+        delimiters = [
+            x for x in _DELIMITERS if is_table or schema.label or x in below or '"' in below
+        ]
+        rows = {x: _cells(line.lower(), x) for x in delimiters if x in line}
         if is_table and not rank:  # there may be only one column
             rows.setdefault("\t" if format == "tsv" else ",", _cells(line.lower(), ","))
         for delimiter, cells in rows.items():
