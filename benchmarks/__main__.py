@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.material import Material
 from benchmarks.results import Row, absolute, add_material_arguments, collect
 from benchmarks.turns import Worker, module, steps_per_second
-from bilm_jax import export, load_config
+from bilm_jax import export, load, load_config
 
 RECIPES = {
     "mini": ("mini", 64, 30_000),
@@ -18,6 +20,17 @@ RECIPES = {
     "original": ("elmo", 128, 793_471),
 }
 PRODUCT_FLOPS = 2 * 2048**3
+
+
+def least_cosine(model: Path, text: Path, precision: str) -> float:
+    """Returns the mean cosine with float32 on the first sentences, in the layer where it is least."""
+    sentences = [line.split() for line in text.read_text("utf-8").splitlines()[:16]]
+    ours, exact = (
+        np.concatenate(load(model, precision=x).embed(sentences), axis=1)
+        for x in (precision, "float32")
+    )
+    norms = np.linalg.norm(ours, axis=-1) * np.linalg.norm(exact, axis=-1)
+    return float(((ours * exact).sum(axis=-1) / norms).mean(axis=1).min())
 
 
 class Suite:
@@ -105,9 +118,12 @@ class Suite:
             "bilm-tf": self._bilm_tf("embed", *work),
             "allennlp": module("allennlp_embed", *work),
         }
-        with Worker(module("ours", "embed", *work), self._cache()) as ours:
-            for name in (name for name in peers if name in self.arguments.peers):
-                yield self._compare(task, ours, name, peers[name], words)
+        for precision in self.arguments.precisions:
+            cosine = {"cosine": least_cosine(model, text, precision)}
+            with Worker(module("ours", "embed", *work, precision), self._cache()) as ours:
+                for name in (name for name in peers if name in self.arguments.peers):
+                    row = self._compare(f"{task} in {precision}", ours, name, peers[name], words)
+                    yield row | cosine
 
     def _compare(self, task: str, ours: Worker, name: str, command: list[Any], units: int) -> Row:
         with Worker(command) as peer:
@@ -164,6 +180,8 @@ def main() -> None:
     add("--tasks", nargs="+", choices=tasks, default=tasks)
     add("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     add("--peers", nargs="*", choices=peers, default=peers)
+    precisions = ["float32", "bfloat16", "int8"]
+    add("--precisions", nargs="+", choices=precisions, default=precisions, help="of embedding")
     add("--steps", type=int, default=2, help="the least that each side is timed for")
     add("--seconds", type=float, default=10)
     arguments = parser.parse_args()

@@ -108,10 +108,13 @@ def lose_the_node(script: subprocess.Popen[bytes], node: Node) -> int:
     return mirror.stable.steps()[-1]
 
 
-def rehearse(node: Node, emulate: str, seed: int, target: float) -> dict[str, float]:
+def rehearse(
+    node: Node, emulate: str, precision: str, seed: int, target: float
+) -> dict[str, float]:
     """Returns the perplexities."""
     kernel = "unrolled" if emulate == "gpu" else "scan"  # on a CPU, `doctor` would choose another
-    settings = *SMALL, f"seed={seed}", f"cluster={{emulate: {emulate}, lstm: {kernel}}}"
+    cluster = f"cluster={{emulate: {emulate}, lstm: {kernel}}}"
+    settings = *SMALL, f"seed={seed}", f"train.precision={precision}", cluster
     options = [
         *("--gpus=0", "--disk-gb=4", f"--perplexity={target}"),
         *("--launch=--processes=2", "--launch=--devices-per-process=4"),
@@ -173,6 +176,7 @@ def set_up(work: Path, text: str | None, stack: contextlib.ExitStack) -> Node:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulate", choices=["gpu", "tpu"], default="gpu")
+    parser.add_argument("--precision", choices=["auto", "float8"], default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--text", help="tokenized, a sentence a line (default: the demo's text)")
     parser.add_argument("--perplexity", type=float, default=100, help="the target (default: 100)")
@@ -182,7 +186,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         work = given.work or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         node = set_up(work.resolve(), given.text, stack)
-        found = rehearse(node, given.emulate, given.seed, given.perplexity)
+        found = rehearse(node, given.emulate, given.precision, given.seed, given.perplexity)
     difference = found["emulated"] / found["float32"] - 1
     print(
         f"\nTest perplexity, seed {given.seed}: {found['emulated']:.2f} in a "

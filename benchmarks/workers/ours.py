@@ -15,9 +15,10 @@ from bilm_jax.text.characters import MARKERS
 from bilm_jax.text.vocabulary import Vocabulary
 
 
-def embed(path: str, text: str, batch: str) -> None:
+def embed(path: str, text: str, batch: str, precision: str) -> None:
     """`bilm embed` makes its own batches, so any `batch` but 1 means the whole text at once."""
-    model, sentences = bilm_jax.load(path), _read(text)
+    model = bilm_jax.load(path, precision=precision)
+    sentences = _read(text)
     while True:
         model.reader._words._vectors.clear()  # every pass sees new text
         for part in [[s] for s in sentences] if batch == "1" else [sentences]:

@@ -28,7 +28,9 @@ Width = Annotated[int, Field(gt=0, le=65_536, strict=True), _WHOLE]
 Depth = Annotated[int, Field(ge=0, le=64, strict=True), _WHOLE]
 Duration = Annotated[float, Field(gt=0, le=1e9)]
 
-MAX_PARAMETERS, MAX_TOKENS_PER_STEP = 10**10, 10**7
+MAX_PARAMETERS = 10**10
+MAX_TOKENS_PER_STEP = 10**7
+MOST_UNROLLED = 32  # positions; a longer window would take minutes to compile
 
 # `NAME` here is the file `optim/NAME.py`, or `ops/lstm/NAME.py`. `plain` is in `model/lstm.py`.
 OptimizerName = Literal["adagrad", "adam", "adamw", "muon"]
@@ -189,8 +191,10 @@ class TrainConfig(Section):
     shuffle: bool = True
     """`false` keeps the sentences in order, so that state carries through documents. Each row then
     reads its own stretch of the text, and the backward model reads it from its end."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of matmuls: `float32` or `bfloat16`. `auto` is bfloat16 on TPUs and GPUs from Ampere on."""
+    precision: Literal["auto", "float32", "bfloat16", "float8"] = "auto"
+    """Of matmuls: `float32` or `bfloat16`. `auto` is bfloat16 on TPUs and GPUs from Ampere on.
+    `float8` is bfloat16 with the LSTM's large matmuls in FP8, for GPUs from Hopper on. CPUs emulate
+    it."""
     target_perplexity: Positive | None = None
     """Stop at the first evaluation that reaches this perplexity."""
     max_minutes: Duration | None = None
@@ -317,6 +321,15 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
     _provenance: Provenance = Provenance()
+
+    @model_validator(mode="after")
+    def _float8_is_unrolled(self) -> Self:
+        is_unrolled = self.cluster.lstm in ("auto", "unrolled")
+        if self.train.precision == "float8" and not is_unrolled:
+            raise ValueError("train.precision=float8 needs cluster.lstm=unrolled, or auto")
+        if self.train.precision == "float8" and self.train.unroll > MOST_UNROLLED:
+            raise ValueError(f"train.precision=float8 needs a train.unroll up to {MOST_UNROLLED}")
+        return self
 
     @model_validator(mode="after")
     def _target_is_measured(self) -> Self:

@@ -1,6 +1,6 @@
 """Matmuls in the precision, and kernels in the form, that suit the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -11,6 +11,9 @@ from jaxtyping import Array, Float
 
 from bilm_jax.config.schema import Config, LSTMImplementation
 from bilm_jax.errors import BilmError
+
+_AMPERE = 8.0
+_HOPPER = 9.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Compute:
     lstm: LSTMImplementation = "scan"
     plain_convolutions: bool = False
     """The character CNN runs as `model/` states it, over all of a word's padding."""
+    float8_lstm: bool = False
+    """In training, the unrolled LSTM's three large matmuls take FP8."""
     int8_lstm: bool = False
     """In scoring and embedding, the LSTM's matmuls take 8-bit integers."""
     emulated: bool = False
@@ -72,6 +77,11 @@ class Compute:
         return self.cast(x)
 
     @property
+    def precision(self) -> str:
+        """The name that `train.precision` has for this."""
+        return "float8" if self.float8_lstm else self.dtype
+
+    @property
     def is_cpu_bfloat16(self) -> bool:
         return self.dtype == "bfloat16" and not self.accelerator
 
@@ -101,8 +111,12 @@ def compute_for(
         if platform != "cpu":
             raise BilmError(f"int8 is for CPUs. On a {platform.upper()}, use bfloat16.")
         return Compute(int8_lstm=True)
+    if precision == "float8":
+        if platform == "tpu" or (device.platform == "gpu" and not has_float8(device)):
+            raise BilmError("train.precision=float8 needs a GPU from Hopper on. Use bfloat16.")
+        return replace(compute_for(device, "bfloat16", lstm, "gpu"), float8_lstm=True)
     if precision == "auto":
-        precision = "float32" if platform == "cpu" or _is_before_ampere(device) else "bfloat16"
+        precision = "float32" if platform == "cpu" or _capability(device) < _AMPERE else "bfloat16"
     if lstm == "auto":
         lstm = "unrolled" if platform == "gpu" and precision == "bfloat16" else "scan"
     return Compute(
@@ -120,9 +134,14 @@ def training_compute(device: jax.Device, config: Config) -> Compute:
     return compute_for(device, config.train.precision, cluster.lstm, cluster.emulate)
 
 
-def _is_before_ampere(device: jax.Device) -> bool:
-    capability = str(getattr(device, "compute_capability", "8"))
-    return capability[0].isdigit() and float(capability) < 8
+def has_float8(device: jax.Device) -> bool:
+    return device.platform == "gpu" and _capability(device) >= _HOPPER
+
+
+def _capability(device: jax.Device) -> float:
+    """NVIDIA's compute capability. Other accelerators count as Ampere, for their bfloat16."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if capability[:1].isdigit() else _AMPERE
 
 
 def unmerged(a: Array, b: Array) -> tuple[Array, Array]:

@@ -12,10 +12,10 @@ from bilm_jax.corpus.negatives import draw_negatives
 from bilm_jax.ops.compute import Compute
 from bilm_jax.parallel.mesh import REPLICATED, SHARDED, make_mesh
 from bilm_jax.parallel.table import TableLayout
-from bilm_jax.runtime.devices import compile_options
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.policy import Flags
 from bilm_jax.training.step.batches import assemble
+from bilm_jax.training.step.compiling import compile_lowered
 from bilm_jax.training.step.shape import BatchShape
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
@@ -42,7 +42,7 @@ def compile_step(
         Hyperparameters.of(Config()),
     )
     lowered = make_step(shape, layout, compute).lower(layout.abstract, batch, words, hyper, flags)
-    return lowered.compile(compile_options(devices, config.cluster))
+    return compile_lowered(lowered, config, compute, devices)
 
 
 def memory_needed(compiled: jax.stages.Compiled) -> int:

@@ -12,7 +12,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) \(.*\{$", re.MULTILINE)
 _INSTRUCTION = re.compile(
     r"^ +(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)", re.MULTILINE
 )
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _NAME = re.compile(r"%[\w.-]+")
 _CONTRACTED_AXES = re.compile(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d",]*)')
 _KINDS = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")

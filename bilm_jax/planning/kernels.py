@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from bilm_jax.ops.lstm import float8
 from bilm_jax.planning.hlo import Computation, Instruction, Program, is_collective, matmul_flops
 
 _LAUNCH_NOTHING = {
@@ -22,6 +23,7 @@ class Kernel(NamedTuple):
     flops: float = 0.0
     """Those of its matmul."""
     launches: int = 1
+    is_float8: bool = False
 
 
 def compiled_kernels(program: Program) -> list[Kernel]:
@@ -60,7 +62,9 @@ def _kernel(program: Program, body: Computation, key: str) -> Kernel:
     result = instruction.results[0]
     if flops := matmul_flops(body, instruction):  # its other result is cuBLAS's scratch space
         depth = round(flops / (2 * math.prod(result.shape)))
-        return Kernel(f"matmul {list(result.shape)} over {depth}", read + result.bytes, flops)
+        is_float8 = float8.count_calls(instruction.attributes) > 0
+        name = f"{'FP8 ' * is_float8}matmul {list(result.shape)} over {depth}"
+        return Kernel(name, read + result.bytes, flops, is_float8=is_float8)
     return Kernel(f"{instruction.opcode} {list(result.shape)}", read + instruction.bytes)
 
 

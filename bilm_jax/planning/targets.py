@@ -56,13 +56,15 @@ class Chip:
     launch_s: float = 2e-6
     float32_slowdown: float = 14
     """How many times as long a matmul takes in float32."""
+    float8_slowdown: float = 605 / 1100
+    """The same for FP8. This is assumed for an H100 too."""
     step_utilisation: float = 0.52
     """The fraction of a large matmul's rate that a whole step reaches, as `elmo`'s compiled kernels
     give it."""
     is_gpu: bool = False
 
     def matmul_rate(self, dtype: str) -> float:
-        slowdown = self.float32_slowdown if dtype == "float32" else 1
+        slowdown = {"float32": self.float32_slowdown, "float8": self.float8_slowdown}.get(dtype, 1)
         return self.utilisation * self.flops_per_s / slowdown
 
     def usual_seconds(self, dtype: str, flops: float) -> float:
@@ -159,8 +161,10 @@ def _gpu_devices(kind: str, chips: int) -> "list[jax.Device] | None":
     if not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         return None
     name, capability, cores, units, shared_kib, ghz, l2_mib = _GPUS[kind]
+    # Without the version of CUDA, XLA would widen every FP8 matmul to bfloat16.
     description = f"""
         platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 }}
+        runtime_version {{ major: 13 }}
         gpu_device_info {{
           cuda_compute_capability {{ major: {capability} }} clock_rate_ghz: {ghz}
           core_count: {cores} fpus_per_core: {units} l2_cache_size: {l2_mib << 20}

@@ -56,12 +56,13 @@ def estimate_step(
 
 def compute_seconds(chip: Chip, dtype: str, kernels: Sequence[Kernel]) -> float:
     """The time in which one chip would run these, if it never waited for others."""
-    flops_per_s = chip.matmul_rate(dtype)
     bytes_per_s = chip.memory_utilisation * chip.memory_bytes_per_s
-    return sum(
-        x.launches * (chip.launch_s + max(x.flops / flops_per_s, x.bytes / bytes_per_s))
-        for x in kernels
-    )
+
+    def seconds(kernel: Kernel) -> float:
+        flops_per_s = chip.matmul_rate("float8" if kernel.is_float8 else dtype)
+        return chip.launch_s + max(kernel.flops / flops_per_s, kernel.bytes / bytes_per_s)
+
+    return sum(kernel.launches * seconds(kernel) for kernel in kernels)
 
 
 def kernel_times(chip: Chip, dtype: str, kernels: Sequence[Kernel]) -> list[KernelTime]:

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bilm_jax.config.schema import ClusterConfig
 from bilm_jax.errors import BilmError, require_choice
 from bilm_jax.io.cache import cache_folder
 from bilm_jax.runtime.environment import changed_environment
@@ -61,14 +60,14 @@ def xla_flags(precision: str, deterministic: bool = False) -> Iterator[None]:
 
 
 def compile_options(
-    devices: "Sequence[jax.Device]", cluster: ClusterConfig
+    devices: "Sequence[jax.Device]", *, deterministic: bool, emulated: bool
 ) -> dict[str, str | bool]:
     """Returns XLA's options for the train step."""
     options: dict[str, Any] = {}
-    if cluster.deterministic:
+    if deterministic:
         # XLA_FLAGS asks for this too, but comes too late in a process that has used JAX before.
         options["xla_gpu_deterministic_ops"] = True
-    if cluster.emulate and devices[0].platform == "cpu":
+    if emulated:
         # CPUs do bfloat16 arithmetic in float32, and XLA would drop the roundings in between.
         options["xla_allow_excess_precision"] = False
     if devices[0].platform == "gpu" and len(devices) > 1:

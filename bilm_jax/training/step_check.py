@@ -10,11 +10,10 @@ from functools import partial
 
 import jax
 
-from bilm_jax.config.schema import Config
+from bilm_jax.config.schema import MOST_UNROLLED, Config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.errors import BilmError
-from bilm_jax.ops.compute import Compute, compute_for, training_compute
-from bilm_jax.ops.lstm.unrolled import MOST_POSITIONS
+from bilm_jax.ops.compute import Compute, compute_for, has_float8, training_compute
 from bilm_jax.parallel.mesh import replicate
 from bilm_jax.runtime import devices
 from bilm_jax.runtime.processes import gather
@@ -22,6 +21,7 @@ from bilm_jax.runtime.watchdog import Watchdog
 from bilm_jax.training.policy import Flags
 from bilm_jax.training.step import agreement
 from bilm_jax.training.step.batches import Batch, Batches
+from bilm_jax.training.step.compiling import Float8UnusedError, compile_lowered
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import make_step
 from bilm_jax.training.step.update import Hyperparameters
@@ -69,7 +69,7 @@ class StepCheck:
     def fastest(self) -> TimedStep:
         """Among the forms that agree, and that leave the run's precision as it is."""
         own, *others = (x for x in self.forms if x.agrees and x.settings)
-        alike = [x for x in others if x.compute.dtype == own.compute.dtype]
+        alike = [x for x in others if x.compute.precision == own.compute.precision]
         best = min([own, *alike], key=lambda form: form.step_s)
         return best if best.step_s < _CLEARLY_FASTER * own.step_s else own
 
@@ -81,19 +81,21 @@ def check_step(config: Config, layout: StateLayout, data: Mixture, watchdog: Wat
     stepper = _Stepper(config, layout, data)
     log.info(f"Compiling the step in {len(forms) + 1} forms")
     with watchdog.expect("compiling the step"):
-        *programs, plain_program = stepper.compile([*forms, PLAIN])
+        programs = stepper.compile([*forms, PLAIN])
+    plain_program = programs.pop(PLAIN)
+    forms = {compute: forms[compute] for compute in programs}
     with watchdog.expect("checking the step"):
         plain = stepper.probe(plain_program)
         worst = [
-            agreement.differences(stepper.probe(program), plain, compute.dtype)[0]
-            for compute, program in zip(forms, programs, strict=True)
+            agreement.differences(stepper.probe(program), plain, compute.precision)[0]
+            for compute, program in programs.items()
         ]
         del plain
     _require_agreement(forms, worst)
     with watchdog.expect("timing the step"):
         timed = [
             TimedStep(compute, forms[compute], stepper.time(program), difference, program)
-            for compute, program, difference in zip(forms, programs, worst, strict=True)
+            for (compute, program), difference in zip(programs.items(), worst, strict=True)
         ]
         timed.append(TimedStep(PLAIN, [], stepper.time(plain_program), None, plain_program))
     return StepCheck(timed, config.train.tokens_per_step, stepper.batches.shape.flops)
@@ -105,9 +107,12 @@ def _forms(config: Config) -> dict[Compute, list[str]]:
     device = jax.local_devices()[0]
     own = training_compute(device, config)
     kernels = [own]
-    if config.cluster.lstm == "auto" and own.accelerator and config.train.unroll <= MOST_POSITIONS:
+    may_unroll = own.accelerator and config.train.unroll <= MOST_UNROLLED
+    if config.cluster.lstm == "auto" and may_unroll and not own.float8_lstm:
         kernels += [replace(own, lstm="scan"), replace(own, lstm="unrolled")]
     forms = {compute: [f"cluster.lstm={compute.lstm}"] for compute in kernels}
+    if config.train.precision == "auto" and may_unroll and has_float8(device):
+        forms[compute_for(device, "float8")] = ["train.precision=float8", "cluster.lstm=unrolled"]
     is_cpu = not own.accelerator
     if config.train.precision == "auto" and is_cpu and all(gather(devices.bfloat16_instructions())):
         forms[compute_for(device, "bfloat16", own.lstm)] = ["train.precision=bfloat16"]
@@ -115,7 +120,7 @@ def _forms(config: Config) -> dict[Compute, list[str]]:
 
 
 def _name(compute: Compute) -> str:
-    return "plain float32" if compute is PLAIN else f"{compute.dtype}, {compute.lstm} LSTM"
+    return "plain float32" if compute is PLAIN else f"{compute.precision}, {compute.lstm} LSTM"
 
 
 def _require_agreement(forms: dict[Compute, list[str]], worst: list[agreement.Difference]) -> None:
@@ -144,17 +149,26 @@ class _Stepper:
         self._mesh = layout.table.mesh
         self.batches = Batches(data, config, self._mesh)
 
-    def compile(self, forms: list[Compute]) -> list[jax.stages.Compiled]:
-        """The run's own program is the one that `Trainer` asks the compilation cache for."""
+    def compile(self, forms: list[Compute]) -> dict[Compute, jax.stages.Compiled]:
+        """The first is the run's own, which `Trainer` then finds in the compilation cache."""
         inputs = self.batches.at(0), *self._constants(Hyperparameters.of(self._config))
-        options = devices.compile_options(jax.devices(), self._config.cluster)
         steps = (make_step(self.batches.shape, self._layout, compute) for compute in forms)
         lowered = (step.lower(self._layout.abstract, *inputs) for step in steps)
+
+        def compiled(step: jax.stages.Lowered, compute: Compute) -> jax.stages.Compiled | None:
+            try:
+                return compile_lowered(step, self._config, compute, jax.devices())
+            except Float8UnusedError as error:
+                if compute == forms[0]:
+                    raise
+                log.info(f"FP8 is left out. {error}")
+                return None
+
         # Several processes share XLA's autotuning, so they must compile in the same order.
         with ThreadPoolExecutor(len(forms) if jax.process_count() == 1 else 1) as pool:
-            programs = list(pool.map(lambda step: step.compile(options), lowered))
+            programs = list(pool.map(compiled, lowered, forms))
         gather(None)  # hosts compile at different speeds, and start together
-        return programs
+        return {form: x for form, x in zip(forms, programs, strict=True) if x is not None}
 
     def probe(self, step: jax.stages.Compiled) -> agreement.Quantities:
         constants = self._constants(agreement.probing_hyperparameters(self._config))

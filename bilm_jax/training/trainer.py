@@ -37,6 +37,7 @@ from bilm_jax.training.saving import Saver
 from bilm_jax.training.start.decide import Start
 from bilm_jax.training.start.first_state import first_state
 from bilm_jax.training.step.batches import Batches
+from bilm_jax.training.step.compiling import compile_lowered
 from bilm_jax.training.step.state import StateLayout
 from bilm_jax.training.step.step import StepResult, make_step
 from bilm_jax.training.step.update import Hyperparameters
@@ -97,11 +98,11 @@ class Trainer:
         log.info("Compiling the step")
         batch = self._batches.at(self.first_position.step)
         inputs = batch, *self._constants, self._on_devices(Flags())
-        options = devices.compile_options(jax.devices(), self._config.cluster)
         with self._watchdog.expect("compiling the step"):
             step = make_step(self._batches.shape, self._layout, self._compute)
             # Lowering from the layout gives a fresh state and a restored one the same cache key.
-            self._step = step.lower(self._layout.abstract, *inputs).compile(options)
+            lowered = step.lower(self._layout.abstract, *inputs)
+            self._step = compile_lowered(lowered, self._config, self._compute, jax.devices())
             gather(None)  # hosts compile at different speeds, and start together
 
     def start_step(self, flags: Flags, with_norms: bool) -> Callable[[], Step]:
@@ -200,9 +201,9 @@ class Trainer:
 
     def _describe(self) -> None:
         table = self._layout.table
-        arithmetic = self._compute.dtype
+        arithmetic = self._compute.precision
         if self._compute.emulated:
-            arithmetic += f" as on a {self._config.cluster.emulate}"
+            arithmetic += f" as on a {self._config.cluster.emulate or 'gpu'}"
         log.info(
             f"Mesh: {table.devices} x {self._device.device_kind} in {jax.process_count()} "
             f"process(es), {arithmetic}; each device has "

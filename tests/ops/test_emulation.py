@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import bilm_jax
-from bilm_jax.config.schema import ClusterConfig
 from bilm_jax.ops import compute as computing
 from bilm_jax.ops.compute import compute_for
 from bilm_jax.runtime.devices import compile_options
@@ -23,7 +22,7 @@ ask = inspect.unwrap(compute_for)  # it takes stand-ins for devices
 
 @pytest.fixture
 def real_device(monkeypatch):
-    monkeypatch.setattr(computing, "_is_before_ampere", inspect.unwrap(computing._is_before_ampere))
+    monkeypatch.setattr(computing, "_capability", inspect.unwrap(computing._capability))
     return lambda platform: SimpleNamespace(platform=platform)
 
 
@@ -50,7 +49,7 @@ def test_no_kernel_asks_jax_for_the_platform():
 
 def test_xla_keeps_every_rounding():
     compute = compute_for(jax.devices()[0], "auto", emulate="gpu")
-    options = compile_options(jax.devices(), ClusterConfig(emulate="gpu"))
+    options = compile_options(jax.devices(), deterministic=False, emulated=True)
     x = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 
     def twice(x):

@@ -11,7 +11,6 @@ import optax
 import pytest
 
 from bilm_jax.config.loading import load_config
-from bilm_jax.config.schema import ClusterConfig
 from bilm_jax.model.weights import named_arrays
 from bilm_jax.ops.compute import compute_for
 from bilm_jax.optim import adagrad
@@ -50,7 +49,7 @@ def test_a_run_starts_from_the_same_bits_on_any_mesh():
 
 def test_emulated_collectives_round_at_each_hop_and_leave_biases_exact():
     compute = compute_for(jax.devices()[0], "auto", emulate="gpu")
-    options = compile_options(jax.devices(), ClusterConfig(emulate="gpu"))
+    options = compile_options(jax.devices(), deterministic=False, emulated=True)
     layout, random = layout_of(4), np.random.default_rng(0)
     parts = jax.tree.map(
         lambda x: random.standard_normal((4, *x.shape), np.float32), layout.abstract.model

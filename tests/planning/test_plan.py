@@ -270,6 +270,14 @@ def test_muon_keeps_a_nodes_traffic_low_and_adds_no_collective_to_its_iteration(
 
 @pytest.mark.drill
 @needs_gpu_compiler
+def test_in_float8_each_large_matmul_of_the_lstm_is_an_fp8_call():
+    plan = compiled_plan("elmo-node", "--target", "h100:8", "--set=train.precision=float8")
+    assert sum(x["launches"] for x in plan["kernels"] if x["name"].startswith("FP8")) == 164
+    assert plan["estimated_compute_s"] < 12.5e-3
+
+
+@pytest.mark.drill
+@needs_gpu_compiler
 def test_muon_keeps_a_pod_fast():
     plan = compiled_plan("elmo-pod", "--target", "h100:64")
     assert plan["bytes_sent_per_chip"] < 450e6 and plan["overlapped_fraction"] > 0.6

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from bilm_jax.ops.compute import Compute
-from bilm_jax.ops.lstm import unrolled
+from bilm_jax.ops.lstm import joint
 from bilm_jax.training.step.agreement import Difference
 from bilm_jax.training.step_check import PLAIN, StepCheck, TimedStep
 from tests import jobs, tiny
@@ -38,8 +38,8 @@ def test_it_measures_a_checkpoint_and_the_step_and_leaves_the_run_alone(
 
 def test_it_catches_a_kernel_whose_gradient_is_wrong(bilm, corpus, tmp_path, monkeypatch):
     """The broken kernel joins positions in the wrong order, which leaves the loss as it is."""
-    join = unrolled.join_rows
-    monkeypatch.setattr(unrolled, "join_rows", lambda compute, parts: join(compute, parts[::-1]))
+    join = joint.join_rows
+    monkeypatch.setattr(joint, "join_rows", lambda compute, parts: join(compute, parts[::-1]))
     # No other test has this dropout, so none is given the broken step.
     settings = "cluster.emulate=gpu", "train={unroll: 2, dropout: 0.11}", "model.lstm.layers=1"
     bilm(*doctor_arguments(corpus, tmp_path, *settings)).refuses(

@@ -31,6 +31,7 @@ def test_it_takes_few_more_steps_than_the_one_right_cool_down(wrong_by):
     ratios = []
     for _ in range(50):
         floor, exponent, gain = random.uniform([20, 0.3, 0.8], [60, 0.6, 0.92])
+        growth = random.uniform(0, 0.2)  # of a cool-down's gain, which was 0.2 for `mini-fast`
         right = int(10 ** random.uniform(3, 5))
 
         def curve(step, floor=floor, exponent=exponent, right=right):
@@ -39,8 +40,8 @@ def test_it_takes_few_more_steps_than_the_one_right_cool_down(wrong_by):
         def noisy(step, curve=curve):
             return curve(step) * random.lognormal(0, 0.003)
 
-        def cooled_at(step, gain=gain, curve=curve):
-            return gain * curve(step)
+        def cooled_at(step, gain=gain, growth=growth, curve=curve, right=right):
+            return curve(step) * gain ** (step / right) ** growth
 
         guess = round(wrong_by * cooled_length(right))
         total, _, gave_up = search(noisy, cooled_at, cooled_at(right), guess)

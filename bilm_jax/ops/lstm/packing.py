@@ -1,4 +1,4 @@
-"""Moving bfloat16 numbers four at a time, as one 64-bit integer, in XLA's GPU kernels.
+"""Moving bfloat16 or FP8 numbers four at a time, as one integer, in XLA's GPU kernels.
 
 Reading such an integer as four numbers, or the reverse, launches no kernel. Other dtypes and other
 hardware take the plain form, which each function states first.
@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from bilm_jax.ops.compute import Compute
-
-_BITS = 16
 
 
 def interleave(
@@ -26,11 +25,12 @@ def interleave(
     """
     if not _packs(compute, parts[0]):
         return jnp.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], -1)
+    bits = 8 * parts[0].itemsize
     with jax.enable_x64():
-        packed = jnp.zeros(parts[0].shape, jnp.uint64)
+        packed = jnp.zeros(parts[0].shape, f"uint{4 * bits}")
         for i, part in enumerate(parts):
-            packed |= lax.bitcast_convert_type(part, jnp.uint16).astype(jnp.uint64) << _BITS * i
-        return _unpacked(packed)
+            packed |= lax.bitcast_convert_type(part, f"uint{bits}").astype(packed.dtype) << bits * i
+        return _unpacked(packed, parts[0].dtype)
 
 
 def deinterleave(
@@ -39,10 +39,11 @@ def deinterleave(
     """The inverse of `interleave`."""
     if not _packs(compute, gates):
         return [gates[..., i::4] for i in range(4)]
+    bits = 8 * gates.itemsize
     with jax.enable_x64():
         packed = _packed(gates)
-        parts = [(packed >> _BITS * i).astype(jnp.uint16) for i in range(4)]
-    return [lax.bitcast_convert_type(part, jnp.bfloat16) for part in parts]
+        parts = [(packed >> bits * i).astype(f"uint{bits}") for i in range(4)]
+    return [lax.bitcast_convert_type(part, gates.dtype) for part in parts]
 
 
 def join_rows(
@@ -56,16 +57,16 @@ def join_rows(
     with jax.enable_x64():
         # Without the barriers, XLA would join the bfloat16 arrays after all.
         packed = lax.optimization_barrier([_packed(part) for part in parts])
-        return _unpacked(lax.optimization_barrier(lax.concatenate(packed, 1)))
+        return _unpacked(lax.optimization_barrier(lax.concatenate(packed, 1)), parts[0].dtype)
 
 
 def _packs(compute: Compute, x: Array) -> bool:
-    return compute.has_int64 and x.dtype == jnp.bfloat16
+    return compute.has_int64 and x.itemsize <= 2
 
 
 def _packed(x: Array) -> Array:
-    return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 4), jnp.uint64)
+    return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 4), f"uint{32 * x.itemsize}")
 
 
-def _unpacked(packed: Array) -> Array:
-    return lax.bitcast_convert_type(packed, jnp.bfloat16).reshape(*packed.shape[:-1], -1)
+def _unpacked(packed: Array, dtype: DTypeLike) -> Array:
+    return lax.bitcast_convert_type(packed, dtype).reshape(*packed.shape[:-1], -1)

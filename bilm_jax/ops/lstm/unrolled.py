@@ -13,18 +13,17 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-from bilm_jax.config.schema import LSTMConfig
+from bilm_jax.config.schema import MOST_UNROLLED, LSTMConfig
 from bilm_jax.ops.compute import Compute
 from bilm_jax.ops.lstm import scan
 from bilm_jax.ops.lstm.cell import Activations, Kernels, LSTMState, clip, update_from_parts
-from bilm_jax.ops.lstm.packing import deinterleave, interleave, join_rows
-
-MOST_POSITIONS = 32
+from bilm_jax.ops.lstm.float8 import Float8Joint
+from bilm_jax.ops.lstm.joint import Joint
+from bilm_jax.ops.lstm.packing import deinterleave, join_rows
 
 
 class _Weights(NamedTuple):
-    joint: Array
-    """The kernel of `[x, h]`, with its gates interleaved."""
+    joint: Joint | Float8Joint
     bias: Array
     projection: Array | None
 
@@ -54,8 +53,18 @@ def run(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[Activations, LSTMState]:
     """Compile time grows with the window, so a long one falls back on `scan`."""
-    layer = _unrolled if x.shape[1] <= MOST_POSITIONS else scan.run
-    return layer(config, compute, kernels, x, state)
+    if x.shape[1] > MOST_UNROLLED:
+        return scan.run(config, compute, kernels, x, state)
+    if not compute.float8_lstm:
+        return _unrolled(config, compute, kernels, x, state)
+
+    def direction(own: slice) -> tuple[Array, LSTMState]:
+        inputs = jax.tree.map(lambda both: both[own], (kernels, x, state))
+        return _unrolled(config, compute, *inputs)
+
+    return jax.tree.map(
+        lambda *parts: jnp.concatenate(parts), direction(slice(0, 1)), direction(slice(1, 2))
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -68,7 +77,7 @@ def _unrolled(
 def _forward(
     config: LSTMConfig, compute: Compute, kernels: Kernels, x: Activations, state: LSTMState
 ) -> tuple[tuple[Activations, LSTMState], _Saved]:
-    weights = _prepare(compute, kernels)
+    weights = _prepare(compute, kernels, x)
     positions = []
     for t in range(x.shape[1]):
         state, position = _advance(config, compute, weights, x, _hidden_from_xla(t), state)
@@ -86,8 +95,9 @@ def _advance(
     t: Array,
     state: LSTMState,
 ) -> tuple[LSTMState, _Position]:
-    inputs = compute.cast(jnp.concatenate([_at(x, t), state.hidden], axis=-1))
-    gates = compute.rounded_matmul(inputs, weights.joint)
+    inputs = jnp.concatenate([_at(x, t), state.hidden], axis=-1)
+    inputs = weights.joint.round_inputs(compute, inputs)
+    gates = weights.joint.gates(compute, inputs)
     parts = _gate_parts(compute, gates, weights)
     cell, hidden = update_from_parts(parts, state.cell, config.cell_clip)
     # The barriers stop XLA from recomputing earlier positions inside later kernels.
@@ -102,12 +112,13 @@ def _backward(
 ) -> tuple[Kernels, Activations, LSTMState]:
     weights, positions = saved
     d_outputs, d_state = cotangents
+    weights = weights._replace(joint=weights.joint.for_backward(d_outputs))
     gradients: list[_Gradients] = []
     for t, position in reversed(list(enumerate(positions))):
         time = _hidden_from_xla(t)
         d_state, own = _retreat(config, compute, weights, position, d_outputs, time, d_state)
         gradients.insert(0, own)
-    d_kernels, d_x = _weight_gradients(compute, positions, gradients)
+    d_kernels, d_x = _weight_gradients(compute, weights.joint, positions, gradients)
     return d_kernels, d_x, optax.tree.cast(d_state, jnp.float32)
 
 
@@ -129,7 +140,7 @@ def _retreat(
         d_projected = compute.cast(d_hidden)
         d_hidden = compute.rounded_matmul(d_projected, weights.projection.mT)
     d_gates, d_cell = _gate_gradients(config, compute, weights, position, d_state.cell, d_hidden)
-    d_x, d_hidden = jnp.split(compute.matmul(d_gates, weights.joint.mT), 2, axis=-1)
+    d_x, d_hidden = jnp.split(weights.joint.input_gradient(compute, d_gates), 2, axis=-1)
     return LSTMState(d_cell, d_hidden), _Gradients(d_x, d_gates, d_projected)
 
 
@@ -142,17 +153,16 @@ def _at(x: Activations, t: Array) -> Array:
     return lax.dynamic_index_in_dim(x, t, 1, keepdims=False)
 
 
-def _prepare(compute: Compute, kernels: Kernels) -> _Weights:
-    joint = compute.cast(jnp.concatenate([kernels.input, kernels.recurrent], axis=1))
-    projection = jax.tree.map(compute.cast, kernels.projection)
-    return _Weights(
-        interleave(compute, jnp.split(joint, 4, axis=-1)), kernels.bias[:, None], projection
-    )
+def _prepare(compute: Compute, kernels: Kernels, x: Activations) -> _Weights:
+    kernel = jnp.concatenate([kernels.input, kernels.recurrent], axis=1)
+    joint = (Float8Joint if compute.float8_lstm else Joint).of(compute, kernel, x)
+    return _Weights(joint, kernels.bias[:, None], jax.tree.map(compute.cast, kernels.projection))
 
 
 def _gate_parts(compute: Compute, gates: Array, weights: _Weights) -> list[Array]:
     biases = jnp.split(weights.bias, 4, axis=-1)
-    return [part + bias for part, bias in zip(deinterleave(compute, gates), biases, strict=True)]
+    parts = weights.joint.split_gates(compute, gates)
+    return [part + bias for part, bias in zip(parts, biases, strict=True)]
 
 
 def _gate_gradients(
@@ -170,22 +180,22 @@ def _gate_gradients(
     update = partial(update_from_parts, limit=config.cell_clip)
     _, pull_back = jax.vjp(update, _gate_parts(compute, gates, weights), cell)
     d_parts, d_cell = pull_back((d_cell.astype(jnp.float32), d_unprojected.astype(jnp.float32)))
-    d_gates = interleave(compute, [compute.cast(part) for part in d_parts])
+    d_gates = weights.joint.join_gradients(compute, d_parts)
     return lax.optimization_barrier((d_gates, compute.cast(d_cell)))
 
 
 def _weight_gradients(
-    compute: Compute, positions: list[_Position], gradients: list[_Gradients]
+    compute: Compute,
+    joint: Joint | Float8Joint,
+    positions: list[_Position],
+    gradients: list[_Gradients],
 ) -> tuple[Kernels, Array]:
     """Each is one matmul over all positions. The input's gradient, which is returned with them,
     waits for them."""
     d_x = jnp.stack([own.x for own in gradients], axis=1)
     d_projected = [own.projected for own in gradients if own.projected is not None]
-    # XLA joins these in the kernel that sums them.
-    joined = jnp.concatenate([own.gates for own in gradients], axis=1)
-    d_bias = joined.sum(axis=1, dtype=jnp.float32)
-    inputs = join_rows(compute, [position.inputs for position in positions])
-    d_joint = compute.rounded_matmul(inputs.mT, joined)
+    inputs = [position.inputs for position in positions]
+    d_joint, d_bias = joint.weight_gradients(compute, inputs, [own.gates for own in gradients])
     d_projection = None
     if d_projected:
         unprojected = join_rows(compute, [position.unprojected for position in positions])
@@ -194,7 +204,7 @@ def _weight_gradients(
     d_joint, d_bias, d_projection, d_x = lax.optimization_barrier(
         (d_joint, d_bias, d_projection, d_x)
     )
-    d_joint = jnp.concatenate(deinterleave(compute, d_joint), axis=-1)
+    d_joint = jnp.concatenate(joint.split_kernel_gradient(compute, d_joint), axis=-1)
     d_input, d_recurrent = jnp.split(d_joint, 2, axis=1)
     d_bias = jnp.concatenate(deinterleave(compute, d_bias), axis=-1)
     d_kernels = Kernels(d_input, d_recurrent, d_bias, d_projection)

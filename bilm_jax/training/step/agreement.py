@@ -23,6 +23,13 @@ Quantities = dict[str, list[Array]]
 # The relative error that each kind may have. Adam and Muon scale the smallest parts of a gradient
 # up, and their rounding with them. An accelerator runs Muon in bfloat16 at either precision.
 _LIMITS = {
+    "float8": {
+        "loss": 0.01,
+        "gradient norm": 0.1,
+        "state": 0.15,
+        "gradient": 0.5,
+        "update": 0.9,
+    },
     "bfloat16": {
         "loss": 0.002,
         "gradient norm": 0.03,
@@ -75,10 +82,10 @@ def probe(
     return _quantities(_probing_state(layout), after, result)
 
 
-def differences(ours: Quantities, plain: Quantities, dtype: str) -> list[Difference]:
+def differences(ours: Quantities, plain: Quantities, precision: str) -> list[Difference]:
     """The one that is worst for its limit comes first."""
     found = [
-        Difference(name, float(error), _LIMITS[dtype][name.partition(" of ")[0]])
+        Difference(name, float(error), _LIMITS[precision][name.partition(" of ")[0]])
         for name, error in jax.device_get(_relative_errors(ours, plain)).items()
     ]
     return sorted(found, key=lambda x: -np.nan_to_num(x.error / x.limit, nan=np.inf))
