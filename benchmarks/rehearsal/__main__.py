@@ -108,16 +108,14 @@ def lose_the_node(script: subprocess.Popen[bytes], node: Node) -> int:
     return mirror.stable.steps()[-1]
 
 
-def rehearse(
-    node: Node, emulate: str, precision: str, seed: int, target: float
-) -> dict[str, float]:
+def rehearse(node: Node, given: argparse.Namespace) -> dict[str, float]:
     """Returns the perplexities."""
-    kernel = "unrolled" if emulate == "gpu" else "scan"  # on a CPU, `doctor` would choose another
-    cluster = f"cluster={{emulate: {emulate}, lstm: {kernel}}}"
-    settings = *SMALL, f"seed={seed}", f"train.precision={precision}", cluster
+    kernel = "unrolled" if given.emulate == "gpu" else "scan"  # `doctor` would choose for a CPU
+    cluster = f"cluster={{emulate: {given.emulate}, lstm: {kernel}}}"
+    settings = *SMALL, f"seed={given.seed}", f"train.precision={given.precision}", cluster
     options = [
-        *("--gpus=0", "--disk-gb=4", f"--perplexity={target}"),
-        *("--launch=--processes=2", "--launch=--devices-per-process=4"),
+        *("--gpus=0", "--disk-gb=4", f"--perplexity={given.perplexity}"),
+        *("--launch=--processes=2", f"--launch=--devices-per-process={given.devices // 2}"),
         *(f"--set={setting}" for setting in settings),
     ]
     folder = ReachFolder(node.work / "run")
@@ -177,6 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulate", choices=["gpu", "tpu"], default="gpu")
     parser.add_argument("--precision", choices=["auto", "float8"], default="auto")
+    parser.add_argument("--devices", type=int, choices=[2, 4, 8], default=8, help="in 2 processes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--text", help="tokenized, a sentence a line (default: the demo's text)")
     parser.add_argument("--perplexity", type=float, default=100, help="the target (default: 100)")
@@ -186,11 +185,11 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         work = given.work or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         node = set_up(work.resolve(), given.text, stack)
-        found = rehearse(node, given.emulate, given.precision, given.seed, given.perplexity)
+        found = rehearse(node, given)
     difference = found["emulated"] / found["float32"] - 1
     print(
         f"\nTest perplexity, seed {given.seed}: {found['emulated']:.2f} in a "
-        f"{given.emulate.upper()}'s arithmetic on 8 devices, and {found['float32']:.2f} in float32 "
+        f"{given.emulate.upper()}'s arithmetic on {given.devices} devices, and {found['float32']:.2f} in float32 "
         f"on one ({difference:+.2%}).\nValidation perplexity: {found['validation']:.2f}, where "
         f"word counts alone give {found['unigram']:.2f}."
     )
