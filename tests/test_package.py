@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,21 +13,18 @@ import pytest
 import bilm_jax
 from bilm_jax.cli.main import make_parser
 from bilm_jax.config.keys import settings_of
+from bilm_jax.config.loading import preset_names
 from bilm_jax.config.schema import Config
 from docs import generate
 
 TOP = Path(__file__).parents[1]
-PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
+PAGES = [TOP / "README.md", TOP / "CHANGELOG.md", *sorted(TOP.glob("docs/*.md"))]
 PACKAGE = TOP / "bilm_jax"
 LAYERS = [
     *("version", "errors", "io", "config", "text", "corpus", "ops", "optim", "model", "parallel"),
     *("runtime", "formats", "runs", "torch", "inference", "training", "tuning", "planning"),
     *("launch", "tasks", "analysis", "cli"),
 ]
-
-
-def test_every_public_name_can_be_imported():
-    assert all(callable(getattr(bilm_jax, name)) for name in bilm_jax.__all__)
 
 
 def test_help_starts_without_jax():
@@ -37,7 +35,7 @@ def test_help_starts_without_jax():
 
 def test_help_groups_every_command_that_is_for_users():
     parser = make_parser()
-    (commands,) = (action.choices for action in parser._actions if action.dest == "subcommand")
+    commands = generate.subcommands(parser)
     listed = re.findall(r"^  (\w+) +\w", parser.format_help(), re.M)
     assert sorted(listed) == sorted(commands.keys() - {"node"})
 
@@ -80,7 +78,20 @@ def test_the_reference_pages_are_up_to_date(name):
 def test_every_setting_and_public_name_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|.*\w", generate.settings_page(), re.M)
     assert settings_of(Config()).keys() == set(documented)
-    assert set(bilm_jax.__all__) <= set(re.findall(r"^### (\w+)", generate.api_page(), re.M))
+    public = {getattr(bilm_jax, name).__name__ for name in bilm_jax.__all__}
+    assert public <= set(re.findall(r"^### (\w+)", generate.api_page(), re.M))
+
+
+def test_no_field_or_flag_lacks_its_meaning():
+    for page in (generate.api_page(), generate.commands_page()):
+        assert not re.findall(r".*\| +(?:\(required\) )?\|$", page, re.M)
+
+
+def test_every_extra_and_preset_is_listed():
+    page = (TOP / "docs/configuration.md").read_text()
+    project = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]
+    for name in (*project["optional-dependencies"], *preset_names()):
+        assert f"`{name}`" in page
 
 
 def test_every_documented_command_parses():

@@ -10,10 +10,17 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CONFIG = FIXTURES / "tiny.yaml"
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+# Other people's corpora, which are not in the repository. A test skips if its files are absent.
+OUTSIDE_DATA = Path(os.environ.get("BILM_TEST_DATA", FIXTURES / "outside-data"))
+
+
+def in_drills(*values, **options):
+    """A further case of a test that must compile anew for each, which only `make drills` runs."""
+    return pytest.param(*values, marks=pytest.mark.drill, **options)
 
 
 def make_corpus(folder, text=FIXTURES / "reference/train.txt", **rule):

@@ -16,10 +16,10 @@ from bilm_jax.version import __version__
 
 VERSIONS = {
     "corpus": 1,
-    "run": 3,
+    "run": 4,
     "checkpoint": 1,
     "export": 2,
-    "task model": 3,
+    "task model": 4,
     "tpu job": 1,
     "mirror": 1,
     "reach": 1,

@@ -66,7 +66,7 @@ def test_a_closed_vocabulary_stays_whole(prepared, text_file):
 
 
 def test_the_penn_treebank_keeps_its_10000_words(prepared):
-    train = next((tiny.SHARED_DATA / "ptb").glob("*train*"), None)
+    train = next((tiny.OUTSIDE_DATA / "ptb").glob("*train*"), None)
     if train is None:
         pytest.skip("The Penn Treebank is not here.")
     (valid,) = train.parent.glob("*valid*")

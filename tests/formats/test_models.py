@@ -174,7 +174,7 @@ def test_bilm_tfs_own_test_model_with_its_carried_state():
     from bilm_jax.corpus.sentences import Sentences
     from bilm_jax.inference.row_layout import RowLayout
 
-    folder = needs(tiny.SHARED_DATA / "bilm-tf-fixture")
+    folder = needs(tiny.OUTSIDE_DATA / "bilm-tf-fixture")
     model = bilm_jax.load(folder)
     for row, lines in enumerate(json.loads((folder / "lm_embeddings_sentences.json").read_text())):
         model.reader._warm = model.reader.start_state("zero")
@@ -202,7 +202,7 @@ def test_bilm_tfs_own_test_model_with_its_carried_state():
     ],
 )
 def test_published_options_work_as_configs_and_as_models(name, tmp_path):
-    path, random = needs(tiny.SHARED_DATA / f"options/{name}.json"), np.random.default_rng(0)
+    path, random = needs(tiny.OUTSIDE_DATA / f"options/{name}.json"), np.random.default_rng(0)
     config = load_config(str(path)).model
     assert config == model_from_options(read_mapping(path), name)
     weights = {

@@ -26,7 +26,7 @@ def assert_arrived(arguments):
 @contextlib.contextmanager
 def obedient_job(run):
     """Holds a run as a job would, until it is asked to stop. It must have been, by the end."""
-    lease = Lease(Run(run), lease_s=8)
+    lease = Lease(Run(run), lease_s=5)
 
     def obey():
         tiny.wait_until(lambda: lease.stop_requested)

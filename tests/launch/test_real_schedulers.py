@@ -202,7 +202,7 @@ def test_gcloud_accepts_every_argument(bilm, corpus_in_bucket, tmp_path, options
 def api_server(tmp_path, monkeypatch):
     """A Kubernetes API server that knows JobSets and runs no pods."""
     needs_root_and("kube-apiserver", "etcd", "kubectl", "openssl")
-    if not (definition := tiny.SHARED_DATA / "jobset/crd.yaml.gz").exists():
+    if not (definition := tiny.OUTSIDE_DATA / "jobset/crd.yaml.gz").exists():
         pytest.skip("this needs JobSet's custom resource definition")
     key, tokens, config = (tmp_path / name for name in ("key.pem", "tokens.csv", "kubeconfig"))
     tokens.write_text("secret,admin,1,system:masters\n")

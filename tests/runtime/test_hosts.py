@@ -40,6 +40,7 @@ def two(corpus, tmp_path_factory):
     return run
 
 
+@pytest.mark.processes
 def test_two_processes_train_evaluate_and_save_as_one(two, bilm, tmp_path):
     log = (two.parent / "log").read_text()
     assert log.count("Mesh: 2 x cpu in 2 process") == log.count("step 10/10") == 1

@@ -496,9 +496,9 @@ def test_a_mangled_file_is_refused_or_gives_examples_that_can_be_learned(task, t
     assert 0 < learned < 200
 
 
-@pytest.mark.skipif(not tiny.SHARED_DATA.exists(), reason="the public data is absent")
+@pytest.mark.skipif(not tiny.OUTSIDE_DATA.exists(), reason="the public data is absent")
 def test_the_public_sets_have_the_sizes_that_their_makers_state():
-    data = tiny.SHARED_DATA / "tasks"
+    data = tiny.OUTSIDE_DATA / "tasks"
     assert len(read("pairs", data / "snli/dev.jsonl.xz")) == 1479
     assert len(read("qa", data / "squad-new-wiki/test-squad-dev.json.xz")) == 1190
     assert sum(len(x.predicates) for x in read("srl", data / "srl-masc/dev.gold_conll.xz")) == 722

@@ -18,7 +18,7 @@ from bilm_jax.text.reader import read_whole
 from bilm_jax.text.reading.delimited import Row
 from tests import tiny
 
-DATA = tiny.SHARED_DATA / "tasks"
+DATA = tiny.OUTSIDE_DATA / "tasks"
 CASES = DATA / "scorer-cases"
 needs_cases = pytest.mark.skipif(
     not CASES.exists(), reason="the official scorers' cases are absent"

@@ -66,7 +66,7 @@ def test_a_tokenizer_that_was_stored_without_rules_splits_as_it_did(tmp_path):
     ],
 )
 def test_english_is_better_and_other_languages_are_no_worse(name, least_gain):
-    path = tiny.SHARED_DATA / f"{name}.conllu.gz"
+    path = tiny.OUTSIDE_DATA / f"{name}.conllu.gz"
     if not path.exists():
         pytest.skip("the Universal Dependencies test files are not here")
     paragraphs = read_paragraphs(path)

@@ -47,7 +47,7 @@ def test_nfc_is_optional():
 
 @pytest.mark.parametrize("language, least", [("ru", 0.9), ("zh", 0.7)])
 def test_words_agree_with_universal_dependencies(language, least, record_property):
-    path = tiny.SHARED_DATA / f"multilingual/{language}_gsd-ud-test.conllu.gz"
+    path = tiny.OUTSIDE_DATA / f"multilingual/{language}_gsd-ud-test.conllu.gz"
     if not path.exists():
         pytest.skip("the Universal Dependencies test files are not here")
 

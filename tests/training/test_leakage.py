@@ -18,6 +18,7 @@ def heldout_losses(bilm, folder):
         (folder / name).write_text("".join(" ".join(row) + "\n" for row in rows))
     bilm("prepare", folder / "train", "--heldout", folder / "heldout", "--out", folder / "corpus")
     settings = "train.steps=400", "eval.every_steps=400", "checkpoint.every_steps=0"
+    settings += "log.every_steps=400", "model.lstm.layers=1"
     assert bilm(*tiny.train_arguments(folder / "corpus", folder / "run", *settings)).code == 0
     return [
         np.log(tiny.metrics(folder / "run", f"heldout_{direction}_perplexity")[400])

@@ -8,7 +8,7 @@ from bilm_jax.corpus.negatives import Draw, log_expected_count
 from bilm_jax.ops.compute import Compute, compute_for
 from bilm_jax.text.characters import Spellings
 from bilm_jax.training.step.shape import BatchShape
-from tests import reference
+from tests import reference, tiny
 from tests.stepping import Stepper
 
 DIRECTIONS = ("forward", "backward")
@@ -61,8 +61,8 @@ def replay(softmax, devices, compute=None):
     "softmax, devices, accelerator",
     [
         ("sampled", 1, False),
-        ("sampled", 2, False),
-        ("full", 1, False),
+        tiny.in_drills("sampled", 2, False),
+        tiny.in_drills("full", 1, False),
         ("full", 2, False),
         ("sampled", 4, True),
     ],
@@ -90,7 +90,7 @@ def test_five_steps_match_bilm_tf(softmax, devices, accelerator, record_property
     record_property("largest_errors", errors)
 
 
-@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.parametrize("platform", [tiny.in_drills("tpu"), "gpu"])
 def test_a_bfloat16_step_is_within_a_few_roundings_of_float32(platform):
     """One step only: this model's later steps drift apart after any rounding of its weights."""
     compute = compute_for(jax.devices()[0], "bfloat16", emulate=platform)

@@ -159,11 +159,11 @@ class World:
 @pytest.mark.parametrize(
     "seed, optimizer, tokenizer",
     [
-        (0, "adagrad", "whitespace"),
+        tiny.in_drills(0, "adagrad", "whitespace"),
         (1, "adam", "sentencepiece"),
-        (2, "adamw", "words"),
-        (3, "muon", "sentencepiece"),
-        (4, "own", "words"),
+        tiny.in_drills(2, "adamw", "words"),
+        tiny.in_drills(3, "muon", "sentencepiece"),
+        tiny.in_drills(4, "own", "words"),
     ],
 )
 def test_any_sequence_of_operations_keeps_the_invariants(seed, optimizer, tokenizer, tmp_path):

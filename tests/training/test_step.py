@@ -24,6 +24,7 @@ from tests.stepping import Stepper
 WORDS, STEP = 203, 7
 SMALL_BUCKETS = (WordBucket(8, 14), WordBucket(8, 7))
 SMALL_ROUNDS = Capacity(message=9, served=20)
+RESETS = "optimizer.name=adam", "train.state_resets=0.5"  # two tests share this compiled step
 
 
 def random_arrays(stepper, random):
@@ -133,13 +134,13 @@ def simple_case(devices, words, *settings):
     return stepper, random_arrays(stepper, random), batch
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+@pytest.mark.parametrize("optimizer", [tiny.in_drills("adagrad"), "adam"])
 def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state(optimizer):
-    stepper, arrays, batch = simple_case(2, WORDS, f"optimizer.name={optimizer}")
+    stepper, arrays, batch = simple_case(2, WORDS, *RESETS, f"optimizer.name={optimizer}")
     stepper.start(arrays)
     stepper.take(batch)  # which gives Adam its momentum
     arrays = stepper.arrays
-    arrays["state.lstm0.hidden"][0, 7] = np.nan  # one row of one device
+    arrays["state.lstm0.hidden"][0, 4:] = np.nan  # the rows of one device
     stepper.start(arrays)
     before = stepper.arrays
     assert not np.isfinite(stepper.take(batch).grad_norm)
@@ -150,7 +151,7 @@ def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state(optimi
     assert np.isfinite(stepper.take(batch).grad_norm)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [tiny.in_drills(1), 2])
 def test_step_makes_nothing_the_size_of_the_table(devices):
     words = 1_000_003
     config = load_config(str(tiny.CONFIG), ["model.lstm={dim: 32, cells: 40}"])
@@ -165,7 +166,7 @@ def test_step_makes_nothing_the_size_of_the_table(devices):
 
 def test_state_resets_pick_the_same_rows_on_any_mesh():
     def reset_rows(devices):
-        stepper, arrays, batch = simple_case(devices, WORDS, "train.state_resets=0.5")
+        stepper, arrays, batch = simple_case(devices, WORDS, *RESETS)
         finals = []
         for start in (arrays, {k: x for k, x in arrays.items() if k.startswith("weights")}):
             stepper.start(start)
