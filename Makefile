@@ -19,9 +19,10 @@ test: .venv/dev.done
 test-processes: .venv/dev.done
 	$(BIN)/pytest -m processes --numprocesses 2 --dist worksteal $(ARGS)
 
-# Writes the reference pages anew, from the docstrings.
+# Writes the reference pages anew from the source, and builds the manual in site/.
 docs: .venv/dev.done
 	$(BIN)/python -m docs.generate
+	$(BIN)/mkdocs build
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

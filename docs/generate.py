@@ -1,5 +1,6 @@
-"""Writes `api.md` and `settings.md` from the package's docstrings: `make docs`."""
+"""Writes the reference pages from the package's docstrings and `--help`: `make docs`."""
 
+import argparse
 import ast
 import inspect
 import json
@@ -12,25 +13,30 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import bilm_jax
+from bilm_jax.cli.launch import SchedulerParser
+from bilm_jax.cli.main import COMMANDS_BY_JOB, make_parser
 from bilm_jax.corpus.store import CorpusReport
 from bilm_jax.inference.evaluation import Evaluation
 from bilm_jax.inference.export import Export
+from bilm_jax.inference.sentence_score import SentenceScore
 from bilm_jax.tasks.finetune import FinetuneResult
 from bilm_jax.tasks.predictions import Answered, Classified, Coreference, Frame, Roles, Span, Tagged
 from bilm_jax.tasks.scorers.counts import Assessment
 from bilm_jax.tasks.task_model import TaskModel
 from bilm_jax.training.hooks.interface import LiveRun
 from bilm_jax.training.policy import TrainResult
+from bilm_jax.tuning.reach import ReachResult
 from bilm_jax.tuning.tune import TuneResult
 
-NOTICE = "<!-- `make docs` writes this page from the docstrings. Edit those instead. -->"
+NOTICE = "<!-- `make docs` writes this page from the source. Edit that instead. -->"
 SECTIONS = {
     "Training": [
         *(bilm_jax.prepare, CorpusReport, bilm_jax.load_config, bilm_jax.Config),
-        *(bilm_jax.train, TrainResult, LiveRun, bilm_jax.tune, TuneResult),
+        *(bilm_jax.train, TrainResult, LiveRun),
+        *(bilm_jax.reach, ReachResult, bilm_jax.tune, TuneResult),
         *(bilm_jax.export, Export),
     ],
-    "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation],
+    "Using a model": [bilm_jax.load, bilm_jax.Model, Evaluation, SentenceScore],
     "Task models": [
         *(bilm_jax.finetune, FinetuneResult, bilm_jax.load_task, TaskModel, Classified, Tagged),
         *(Answered, Roles, Frame, Coreference, Span, Assessment),
@@ -39,7 +45,7 @@ SECTIONS = {
     "Errors": [bilm_jax.BilmError],
 }
 METHODS = {
-    bilm_jax.Model: ["layers", "dim", "tokenize", "embed", "iter_embed", "score", "evaluate"],
+    bilm_jax.Model: ["layers", "dim", "tokenize", "embed", "iter_embed", "score", "score_sentences", "evaluate"],
     LiveRun: ["step", "metrics", "model", "save", "stop"],
     TaskModel: ["predict", "evaluate"],
     bilm_jax.Elmo: ["__init__", "__call__", "layers", "penalty"],
@@ -73,6 +79,45 @@ def settings_page() -> str:
         "The defaults are the paper's recipe. [Configuration](configuration.md) says how to change "
         f"them.\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}\n"
     )
+
+
+def commands_page() -> str:
+    commands = subcommands(make_parser())
+    parts = ["# Commands", NOTICE, "`bilm COMMAND --help` prints the same."]
+    for job, names in COMMANDS_BY_JOB.items():
+        parts.append(f"## {job}")
+        for name in names:
+            for command in subcommands(commands[name]).values() or [commands[name]]:
+                parts += _describe_command(command)
+    return "\n\n".join(parts) + "\n"
+
+
+def subcommands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    groups = (x for x in parser._actions if isinstance(x, argparse._SubParsersAction))
+    return next((group.choices for group in groups), {})
+
+
+def _describe_command(command: argparse.ArgumentParser) -> Iterator[str]:
+    if isinstance(command, SchedulerParser):
+        command.add_flags()
+    yield f"### {command.prog}"
+    yield f"{command.description[0].upper()}{command.description[1:]}."
+    rows = (_flag_row(action) for action in command._actions if action.dest != "help")
+    yield "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
+    if command.epilog:
+        yield command.epilog.strip()
+
+
+def _flag_row(action: argparse.Action) -> str:
+    value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
+    words = [", ".join(action.option_strings), value if action.nargs != 0 else ""]
+    if action.nargs == "+" and "..." not in value:
+        words.append("...")
+    # A bar would end the cell.
+    usage = " ".join(filter(None, words)).replace("|", "` or `")
+    meaning = (action.help or "").replace("%%", "%").replace("<UNK>", "`<UNK>`")
+    required = " (required)" if action.required and action.option_strings else ""
+    return f"| `{usage}` | {meaning}{required} |"
 
 
 def _describe(node: ast.stmt, methods: list[str] | None, owner: str = "") -> Iterator[str]:
@@ -117,8 +162,8 @@ def _setting_rows(section: BaseModel, prefix: str) -> Iterator[str]:
             yield f"| `{prefix}{name}` | `{default}` | {' '.join(field.description.split())} |"
 
 
-PAGES = {"api.md": api_page, "settings.md": settings_page}
+PAGES = {"api.md": api_page, "commands.md": commands_page, "settings.md": settings_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():
-        Path(__file__).with_name(file).write_text(page())
+        Path(__file__).with_name(file).write_text(page(), "utf-8")

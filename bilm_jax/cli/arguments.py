@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import bilm_jax
@@ -24,8 +25,16 @@ TEXT_HELP = (
 def add_command(
     commands: "Commands", name: str, run: Callable[[argparse.Namespace], int | None], summary: str
 ) -> argparse.ArgumentParser:
-    # With abbreviations, a new flag could break a script that abbreviates an old one.
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    """`details/NAME.md`, if there is one, ends the command's help."""
+    details = Path(__file__).with_name("details") / f"{name}.md"
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=details.read_text("utf-8") if details.exists() else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # a new flag could break a script that abbreviates an old one
+    )
     parser.set_defaults(run=run)
     return parser
 

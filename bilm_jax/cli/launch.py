@@ -28,36 +28,39 @@ _SCHEDULERS = {
 }
 
 
-class _SchedulerParser(argparse.ArgumentParser):
+class SchedulerParser(argparse.ArgumentParser):
     """Imports its scheduler only once that is chosen, so that other commands start quickly."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.add_flags()
+        return super().parse_known_args(args, namespace)
+
+    def add_flags(self) -> None:
         if self.get_default("job_class") is None:
             job_class = pkgutil.resolve_name(self.get_default("job_class_name"))
             self.set_defaults(job_class=job_class)
             _add_declared_flags(self, job_class)
             _add_common_flags(self, job_class.max_restarts)
-        return super().parse_known_args(args, namespace)
 
 
 def add_commands(commands: "shared.Commands") -> None:
     summary = "run train, reach, tune or doctor on many processes or hosts"
     launch = commands.add_parser("launch", description=summary)
     schedulers: Any = launch.add_subparsers(
-        required=True, dest="scheduler", parser_class=_SchedulerParser
+        required=True, dest="scheduler", parser_class=SchedulerParser
     )
     for name, (job_class_name, summary) in _SCHEDULERS.items():
         parser = shared.add_command(schedulers, name, _launch, summary)
         parser.set_defaults(job_class_name=job_class_name)
 
     parser = shared.add_command(commands, "attach", _attach, "follow a TPU job from any machine")
-    parser.add_argument("folder", metavar="RUN")
+    parser.add_argument("folder", metavar="RUN", help="the job's --out; Ctrl-C only detaches")
 
     parser = shared.add_command(commands, "stop", _stop, "save and stop a run's job")
-    parser.add_argument("folder", metavar="RUN")
+    parser.add_argument("folder", metavar="RUN", help="the job's --out")
 
     parser = shared.add_command(commands, "status", _status, "show how runs are doing")
-    parser.add_argument("folders", nargs="+", metavar="RUN")
+    parser.add_argument("folders", nargs="+", metavar="RUN", help="local, or in a bucket")
     shared.add_json(parser)
 
 
@@ -95,10 +98,10 @@ def _options_for(value_type: Any) -> dict[str, Any]:
 def _add_common_flags(parser: argparse.ArgumentParser, max_restarts: int) -> None:
     add = parser.add_argument
     add("--max-restarts", type=shared.natural, default=max_restarts, metavar="N",
-        help="default: %(default)s")  # fmt: skip
+        help=f"after failures and preemptions (default: {max_restarts})")  # fmt: skip
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("--skip-path-checks", action="store_true", help="for paths that only the job will see")
-    add("command", nargs="+", metavar="-- train|reach|tune|doctor ...")
+    add("command", nargs="+", metavar="-- train|reach|tune|doctor ...", help="the job's command")
 
 
 def _launch(arguments: argparse.Namespace) -> int:

@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 def add_commands(commands: "shared.Commands") -> None:
     parser = shared.add_command(commands, "report", _report, "draw runs' loss and perplexity")
-    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or the folder of `reach`")
     parser.add_argument("--out", default="report.html", metavar="FILE",
                         help="ending in .html or .png (default: report.html)")  # fmt: skip
     parser.add_argument("--published", action="store_true",
                         help="add published curves on the One Billion Word Benchmark")  # fmt: skip
 
     parser = shared.add_command(commands, "probe", _probe, "measure what each layer knows")
-    parser.add_argument("probe", choices=["pos", "senses"])
+    parser.add_argument("probe", choices=["pos", "senses"], help="parts of speech, or word senses")
     shared.add_model(parser)
     parser.add_argument("--train", required=True, metavar="FILE", help="to fit the probe on")
     parser.add_argument("--test", required=True, metavar="FILE", help="to score it on")

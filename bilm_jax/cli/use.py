@@ -21,7 +21,8 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_model(parser)
     text_help = f"{shared.TEXT_HELP}; or a corpus, for its held-out part"
     parser.add_argument("text", nargs="+", metavar="TEXT", help=text_help)
-    parser.add_argument("--state", choices=["carried", "warm", "zero"], default="carried")
+    parser.add_argument("--state", choices=["carried", "warm", "zero"], default="carried",
+                        help="what each sentence starts from (default: carried)")  # fmt: skip
     parser.add_argument("--streams", type=shared.positive, default=64, metavar="N",
                         help="rows that carry state side by side (default: 64)")  # fmt: skip
     _add_precision(parser)
@@ -34,7 +35,8 @@ def add_commands(commands: "shared.Commands") -> None:
     _add_per_line(parser)
     parser.add_argument("--out", required=True, metavar="FILE", help="a new .hdf5 file")
     parser.add_argument("--layers", type=_layers, metavar="0,1,2|average", help="default: all")
-    parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "float16"], default="float32",
+                        help="of the stored vectors (default: float32)")  # fmt: skip
     parser.add_argument("--pool", choices=["words", "mean", "max"],
                         help="pool pieces into words, or each sentence into one row")  # fmt: skip
 
@@ -42,7 +44,7 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--format", choices=["native", "hdf5", "onnx", "word2vec"], default="native"
+        "--format", choices=["native", "hdf5", "onnx", "word2vec"], default="native", help="default: native"
     )
     parser.add_argument("--words", metavar="FILE",
                         help="for word2vec, one a line (default: the vocabulary)")  # fmt: skip
@@ -56,7 +58,8 @@ def add_commands(commands: "shared.Commands") -> None:
 def _add_per_line(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("text", metavar="TEXT", help=shared.TEXT_HELP)
-    parser.add_argument("--state", choices=["warm", "zero"], default="warm")
+    parser.add_argument("--state", choices=["warm", "zero"], default="warm",
+                        help="what each sentence starts from (default: warm)")  # fmt: skip
     _add_precision(parser)
     shared.add_reading(parser)
 

@@ -36,7 +36,9 @@ class Evaluation:
     perplexity: float
     """The exponential of the mean of both directions' losses."""
     forward_perplexity: float
+    """That of the forward model alone."""
     backward_perplexity: float
+    """That of the backward model alone."""
     perplexity_per_word: float
     """The same loss, over the space-separated words plus one for each sentence."""
     perplexity_per_byte: float
@@ -46,9 +48,13 @@ class Evaluation:
     oov_rate: float
     """The fraction of tokens outside the vocabulary, which are scored as `<UNK>`."""
     state: StatePolicy
+    """What each sentence started from: `carried`, `warm` or `zero`."""
     streams: int | None
+    """The rows that carried state side by side."""
     model: str
+    """Where the model was read from."""
     step: int | None
+    """The step at which the model was saved, if it is known."""
     all_heldout_shards: "Evaluation | None" = None
     """For `benchmark:lm1b`, whose other figures are those of the standard test shard."""
     by_text: "dict[str, Evaluation] | None" = None

@@ -22,7 +22,7 @@ class Flag:
     """The flag's name, if it is not the field's."""
 
 
-Variables = Annotated[Sequence[str], Flag("NAME=VALUE", "a variable for the job")]
+Variables = Annotated[Sequence[str], Flag("NAME=VALUE", "a variable for the job, but no secret")]
 
 
 @dataclass(frozen=True, kw_only=True)

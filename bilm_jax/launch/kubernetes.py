@@ -34,14 +34,14 @@ class _TpuSlice(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class KubernetesJob(Job):
-    name: Annotated[str, Flag()]
+    name: Annotated[str, Flag(help="of the JobSet")]
     image: Annotated[str, Flag(help="built from launch/Dockerfile")]
-    hosts: Annotated[int, Flag("N")] = 1
+    hosts: Annotated[int, Flag("N", "default: 1")] = 1
     gpus_per_host: Annotated[int | None, Flag("N", "give either this or --tpu")] = None
     tpu: Annotated[str | None, Flag("TYPE:TOPOLOGY", "such as tpu-v5-lite-podslice:8x8")] = None
-    namespace: Annotated[str | None, Flag()] = None
-    service_account: Annotated[str | None, Flag()] = None
-    volumes: Annotated[Sequence[str], Flag("CLAIM:PATH", name="volume")] = ()
+    namespace: Annotated[str | None, Flag(help="of the pods")] = None
+    service_account: Annotated[str | None, Flag(help="of the pods")] = None
+    volumes: Annotated[Sequence[str], Flag("CLAIM:PATH", "mount a volume claim", name="volume")] = ()
     queue: Annotated[str | None, Flag(help="a Kueue LocalQueue")] = None
     cpu: Annotated[str | None, Flag("CORES", "requested for each pod")] = None
     memory: Annotated[str | None, Flag("SIZE", "requested for each pod, such as 200Gi")] = None

@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 class SlurmJob(Job):
     """It runs this installation, which the compute nodes must see, and so needs no internet."""
 
-    nodes: Annotated[int, Flag("N")] = 1
+    nodes: Annotated[int, Flag("N", "default: 1")] = 1
     gpus_per_node: Annotated[str | None, Flag("[TYPE:]N", "such as 8 or h100:8")] = None
-    task_per: Annotated[Literal["node", "gpu"], Flag()] = "node"
-    account: Annotated[str | None, Flag()] = None
-    partition: Annotated[str | None, Flag()] = None
-    time: Annotated[str | None, Flag("D-HH:MM:SS")] = None
-    signal_seconds: Annotated[int, Flag("N", "to save in, before the time limit")] = 180
+    task_per: Annotated[Literal["node", "gpu"], Flag(help="default: one task on each node")] = "node"
+    account: Annotated[str | None, Flag(help="passed to sbatch")] = None
+    partition: Annotated[str | None, Flag(help="passed to sbatch")] = None
+    time: Annotated[str | None, Flag("D-HH:MM:SS", "the time limit")] = None
+    signal_seconds: Annotated[int, Flag("N", "to save in, before the limit (default: 180)")] = 180
     setup: Annotated[Sequence[str], Flag("LINE", "a shell line to run first")] = ()
     sbatch: Annotated[Sequence[str], Flag("NAME=VALUE", "any sbatch option")] = ()
     chain: Annotated[bool, Flag(help="submit a new job, where requeueing is forbidden")] = False

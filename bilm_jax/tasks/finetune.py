@@ -68,6 +68,7 @@ class FinetuneResult:
     examples: int
     """The number of training examples."""
     seed: int
+    """That of the weights, the order and dropout."""
     test_by_type: dict[str, Scores] | None = None
     """The test file's scores for each label, type of span or role."""
     definition: str | None = None

@@ -9,6 +9,7 @@ class Span:
     """A stretch of the text. A list of tokens counts as its tokens with a space between each."""
 
     text: str
+    """Its characters, as they stand in the text."""
     start: int
     """The offset of its first character."""
     end: int
@@ -23,7 +24,9 @@ class Classified(NamedTuple):
     """The prediction of `classify` or `pairs`. A blank text has no label."""
 
     label: str | None
+    """The likeliest."""
     probabilities: dict[str, float]
+    """By label."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ class Tagged:
     """The prediction of `tag`."""
 
     tokens: list[str]
+    """The text, as it was split."""
     tags: list[str]
+    """One for each token."""
     spans: list[Span]
     """What the tags mark. If they mark no spans, each word is one."""
 
@@ -49,7 +54,9 @@ class Frame:
     """A predicate with its semantic roles."""
 
     predicate: Span
+    """The word whose roles these are."""
     arguments: list[Span]
+    """Each has its role as its label."""
 
 
 @dataclass(frozen=True)

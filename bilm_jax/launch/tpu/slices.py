@@ -57,18 +57,18 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True)
 class Slice:
-    name: Annotated[str, Flag()]
-    zone: Annotated[str, Flag()]
+    name: Annotated[str, Flag(help="of the slice")]
+    zone: Annotated[str, Flag(help="such as us-west4-a")]
     accelerator: Annotated[str, Flag("TYPE", "such as v5litepod-64")]
-    project: Annotated[str | None, Flag()] = None
+    project: Annotated[str | None, Flag(help="default: gcloud's own")] = None
     runtime: Annotated[str | None, Flag("VERSION", "the TPU software version")] = None
     spot: Annotated[bool, Flag(help="cheaper, and replaced when it is preempted")] = False
     reserved: Annotated[bool, Flag(help="from the project's reservation")] = False
     queued: Annotated[bool, Flag(help="wait for capacity, as a queued resource")] = False
     existing: Annotated[bool, Flag(help="use your own slice, which is never deleted")] = False
-    service_account: Annotated[str | None, Flag("EMAIL")] = None
-    network: Annotated[str | None, Flag()] = None
-    subnetwork: Annotated[str | None, Flag()] = None
+    service_account: Annotated[str | None, Flag("EMAIL", "of the workers")] = None
+    network: Annotated[str | None, Flag(help="passed to gcloud")] = None
+    subnetwork: Annotated[str | None, Flag(help="passed to gcloud")] = None
     internal_ips: Annotated[bool, Flag(help="the slice has no public addresses")] = False
     tunnel_through_iap: Annotated[
         bool, Flag(help="reach an --existing slice through IAP (gcloud alpha)")
