@@ -23,7 +23,7 @@ PRODUCT_FLOPS = 2 * 2048**3
 
 
 def least_cosine(model: Path, text: Path, precision: str) -> float:
-    """Returns the mean cosine with float32 on the first sentences, in the layer where it is least."""
+    """Returns the mean cosine with float32 on the first sentences, in the worst layer."""
     sentences = [line.split() for line in text.read_text("utf-8").splitlines()[:16]]
     ours, exact = (
         np.concatenate(load(model, precision=x).embed(sentences), axis=1)

@@ -1,4 +1,4 @@
-# `adapt` with the fast recipe, at rates for a model of `mini`'s size. docs/steering.md compares them.
+# `adapt` with Adam, at rates for a model of `mini`'s size. docs/results.md compares the two.
 base: mini-adam
 inherit_model: true
 optimizer: {learning_rate: 0.003, table_learning_rate: 0.05}

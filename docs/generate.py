@@ -45,7 +45,16 @@ SECTIONS = {
     "Errors": [bilm_jax.BilmError],
 }
 METHODS = {
-    bilm_jax.Model: ["layers", "dim", "tokenize", "embed", "iter_embed", "score", "score_sentences", "evaluate"],
+    bilm_jax.Model: [
+        "layers",
+        "dim",
+        "tokenize",
+        "embed",
+        "iter_embed",
+        "score",
+        "score_sentences",
+        "evaluate",
+    ],
     LiveRun: ["step", "metrics", "model", "save", "stop"],
     TaskModel: ["predict", "evaluate"],
     bilm_jax.Elmo: ["__init__", "__call__", "layers", "penalty"],

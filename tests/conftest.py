@@ -108,7 +108,9 @@ def trained(tmp_path_factory, corpus):
     from bilm_jax import train
 
     run = tmp_path_factory.mktemp("trained") / "run"
-    assert train(str(tiny.CONFIG), corpus, run, overrides=["log.tensorboard=true"]).state == "finished"
+    assert (
+        train(str(tiny.CONFIG), corpus, run, overrides=["log.tensorboard=true"]).state == "finished"
+    )
     return run
 
 

@@ -189,9 +189,10 @@ def main() -> None:
     difference = found["emulated"] / found["float32"] - 1
     print(
         f"\nTest perplexity, seed {given.seed}: {found['emulated']:.2f} in a "
-        f"{given.emulate.upper()}'s arithmetic on {given.devices} devices, and {found['float32']:.2f} in float32 "
-        f"on one ({difference:+.2%}).\nValidation perplexity: {found['validation']:.2f}, where "
-        f"word counts alone give {found['unigram']:.2f}."
+        f"{given.emulate.upper()}'s arithmetic on {given.devices} devices, "
+        f"and {found['float32']:.2f} in float32 on one ({difference:+.2%}).\n"
+        f"Validation perplexity: {found['validation']:.2f}, "
+        f"where word counts alone give {found['unigram']:.2f}."
     )
     require(abs(difference) <= TOLERANCE, f"They differ by more than {TOLERANCE:.0%}.")
     require(found["validation"] < MOST_OF_UNIGRAM * found["unigram"], "It learned too little.")

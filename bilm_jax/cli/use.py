@@ -44,7 +44,10 @@ def add_commands(commands: "shared.Commands") -> None:
     shared.add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--format", choices=["native", "hdf5", "onnx", "word2vec"], default="native", help="default: native"
+        "--format",
+        choices=["native", "hdf5", "onnx", "word2vec"],
+        default="native",
+        help="default: native",
     )
     parser.add_argument("--words", metavar="FILE",
                         help="for word2vec, one a line (default: the vocabulary)")  # fmt: skip

@@ -41,7 +41,9 @@ class KubernetesJob(Job):
     tpu: Annotated[str | None, Flag("TYPE:TOPOLOGY", "such as tpu-v5-lite-podslice:8x8")] = None
     namespace: Annotated[str | None, Flag(help="of the pods")] = None
     service_account: Annotated[str | None, Flag(help="of the pods")] = None
-    volumes: Annotated[Sequence[str], Flag("CLAIM:PATH", "mount a volume claim", name="volume")] = ()
+    volumes: Annotated[
+        Sequence[str], Flag("CLAIM:PATH", "mount a volume claim", name="volume")
+    ] = ()
     queue: Annotated[str | None, Flag(help="a Kueue LocalQueue")] = None
     cpu: Annotated[str | None, Flag("CORES", "requested for each pod")] = None
     memory: Annotated[str | None, Flag("SIZE", "requested for each pod, such as 200Gi")] = None

@@ -37,7 +37,9 @@ class SlurmJob(Job):
 
     nodes: Annotated[int, Flag("N", "default: 1")] = 1
     gpus_per_node: Annotated[str | None, Flag("[TYPE:]N", "such as 8 or h100:8")] = None
-    task_per: Annotated[Literal["node", "gpu"], Flag(help="default: one task on each node")] = "node"
+    task_per: Annotated[Literal["node", "gpu"], Flag(help="default: one task on each node")] = (
+        "node"
+    )
     account: Annotated[str | None, Flag(help="passed to sbatch")] = None
     partition: Annotated[str | None, Flag(help="passed to sbatch")] = None
     time: Annotated[str | None, Flag("D-HH:MM:SS", "the time limit")] = None
