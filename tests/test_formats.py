@@ -13,6 +13,8 @@ from scipy.special import logit, softmax
 
 import bilm_jax
 from bilm_jax.corpus.store import open_corpus
+from bilm_jax.io.paths import copy_file, file_sizes, locate
+from bilm_jax.launch.node import stage_seconds
 from bilm_jax.tasks.readers.tables import Example
 from tests import reference, tiny
 
@@ -113,3 +115,35 @@ def test_a_task_model_of_format_3_predicts_the_same(task, bilm, tmp_path):
         for tree in (prediction, expected["prediction"])
     )
     assert actual == pytest.approx(stored, abs=0.05)
+
+
+FORMAT_4 = tiny.FIXTURES / "format-4"
+EXPECTED_4 = json.loads((FORMAT_4 / "expected.json").read_text())
+
+
+def test_the_mirror_of_a_reach_of_format_4_goes_on_as_it_would_have(minio, tmp_path):
+    mirror = locate("s3://bucket/format-4")
+    for name in file_sizes(locate(FORMAT_4 / "mirror")):
+        copy_file(locate(FORMAT_4 / "mirror" / name), mirror / name)
+    stored = bilm_jax.load(FORMAT_4 / "mirror").evaluate(FOLDER / "corpus").perplexity
+    assert stored == pytest.approx(EXPECTED_4["stored_perplexity"], rel=1e-4)
+
+    result = bilm_jax.reach(
+        FORMAT_4 / "config.yaml",
+        FOLDER / "corpus",
+        tmp_path / "reach",
+        perplexity=EXPECTED_4["target"],
+        overrides=[f"checkpoint.mirror={mirror}"],
+    )
+    assert result.total_steps == EXPECTED_4["total_steps"]
+    assert result.perplexity == pytest.approx(EXPECTED_4["perplexity"], rel=1e-4)
+
+
+def test_the_task_model_of_format_4_reads_its_own_column(bilm, tmp_path):
+    (tmp_path / "new.csv").write_text("title,body\nreview 1,the film was good\n")
+    result = bilm("predict", FORMAT_4 / "task", tmp_path / "new.csv", "--json").json
+    assert result["probabilities"] == pytest.approx(EXPECTED_4["probabilities"], abs=1e-3)
+
+
+def test_a_nodes_stages_keep_their_seconds():
+    assert stage_seconds(FORMAT_4) == {"prepare": 90.5, "reach": 1200.25}
