@@ -103,8 +103,9 @@ if [ ! -e "$work/doctor.json" ]; then
     doctor "${job[@]}" "${settings[@]}" --out "$work/doctor" >"$work/doctor.partial"
   mv "$work/doctor.partial" "$work/doctor.json"
 fi
+chosen=$(field "$work/doctor.json" fastest)
 fastest=()
-for setting in $(field "$work/doctor.json" fastest); do fastest+=("--set=$setting"); done
+for setting in $chosen; do fastest+=("--set=$setting"); done
 
 # Exit code 4 says that the target was missed. The best model is still evaluated and exported.
 ending=0

@@ -76,7 +76,8 @@ def require(condition: object, problem: str) -> None:
 
 def wait_until(script: subprocess.Popen[bytes], condition: Callable[[], object]) -> None:
     while not condition():
-        require(script.poll() is None, "The script ended before it could be killed.")
+        require(script.poll() != 0, "The target was met before the kills. Lower --perplexity.")
+        require(script.poll() is None, "The script failed.")
         time.sleep(0.2)
 
 
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, choices=[2, 4, 8], default=8, help="in 2 processes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--text", help="tokenized, a sentence a line (default: the demo's text)")
-    parser.add_argument("--perplexity", type=float, default=100, help="the target (default: 100)")
+    parser.add_argument("--perplexity", type=float, default=80, help="the target (default: 80)")
     parser.add_argument("--work", type=Path, help="a new folder, which keeps the runs and the page")
     given = parser.parse_args()
     require(s3.program(), "It needs a MinIO server: put `minio` on PATH, or `make .venv-minio`.")
