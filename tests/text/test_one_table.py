@@ -53,6 +53,7 @@ def every_form(rng, rows, folder, delimiters="\t,;|"):
     contents += [
         (".jsonl", encoded(rng, "\n".join(map(json.dumps, rows)))),
         (".json", encoded(rng, json.dumps(rows, indent=rng.choice([None, 1])))),
+        (".jsonl", encoded(rng, json.dumps(rows, indent=rng.choice([None, 1])))),
         (".parquet", columnar(rows, parquet.ParquetWriter)),
         (".arrow", columnar(rows, pa.ipc.new_file)),
         (".arrow", columnar(rows, pa.ipc.new_stream)),

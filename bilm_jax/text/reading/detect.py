@@ -53,6 +53,8 @@ def _by_name_or_content(name: str, lines: list[str]) -> Format | None:
         x for x, end in _SUFFIXES.items() if re.search(rf"(?i){end}(\.(gz|bz2|xz|zst))?$", name)
     )
     named = next(ends, None)
+    if named == "jsonl" and re.match(r"\s*\[\s*\{", "".join(lines[:2])):
+        return "json"
     if named in ("jsonl", "conllu", "fasta", "csv") or not lines:
         return named
     if re.match(r'\s*\{\s*".*\}\s*$', lines[0]):
