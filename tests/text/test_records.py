@@ -36,6 +36,12 @@ def test_a_table_gives_its_text_column_alone(name, content, field, tmp_path):
     assert texts(tmp_path / name, field) == ["a b, c", "d"]
 
 
+def test_a_cell_may_hold_a_whole_book(tmp_path):
+    book = "One, two. " * 100_000 + "The end."
+    (tmp_path / "a.csv").write_text(f'id,text\n1,"{book}"\n2,d\n')
+    assert texts(tmp_path / "a.csv") == [book, "d"]
+
+
 @pytest.mark.parametrize(
     "line", ["well, text, and more", "[a] b", '["No"] he said', "{ a }", "a,b"]
 )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bilm_jax.errors import BilmError
-from bilm_jax.text.reader import Format
+from bilm_jax.text.reader import MAX_LINE_CHARACTERS, Format
 from bilm_jax.text.reading.table import SAMPLE_RECORDS, BadRowError, Origin, Record, Table
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ def unquoted(cell: str) -> str:
 
 
 def csv_rows(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))  # it has no other switch
     ended = (line + "\n" for line in lines)
     return csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strict)
 

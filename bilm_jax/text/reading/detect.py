@@ -213,7 +213,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _loose_rows(lines: list[str], delimiter: str) -> list[list[str]]:
     rows: list[list[str]] = []
-    with contextlib.suppress(csv.Error):  # a quote that never closes makes a cell too long
+    with contextlib.suppress(csv.Error):  # the rows above a broken one still tell the layout
         for cells in csv_rows(lines, delimiter, strict=False):
             rows.append(filled([cell.strip() for cell in cells]))
     return rows
