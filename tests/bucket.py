@@ -117,6 +117,12 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             return
+        boundary = f"--{self.headers.get_boundary()}".encode()
+        if body.startswith(boundary + b"\n"):
+            # gcsfs ends an upload's lines with LF. The emulator parses the upload as an email, and
+            # would take a file's last byte, if it is CR, for a part of the last line's end.
+            body = body.removesuffix(b"\n%s--" % boundary) + b"\r\n%s--" % boundary
+            self.headers.replace_header("Content-Length", str(len(body)))
         with contextlib.suppress(ConnectionError):  # the client was killed
             if self.headers.get("Metadata-Flavor") == "Google":
                 return self.describe_vm()

@@ -8,7 +8,7 @@ import time
 import pytest
 from etils.epath import gpath
 
-from bilm_jax.io.paths import locate
+from bilm_jax.io.paths import locate, read_file, replace_file
 from bilm_jax.runs.checkpoints import Checkpoints
 from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.opening import open_model
@@ -35,6 +35,12 @@ def test_a_corpus_a_run_and_an_export_on_gcs(bucket, trained, bilm, tmp_path, mo
     assert bilm("export", RUN, "--out", export).code == 0
     assert bilm("export", export, "--out", tmp_path / "local").code == 0
     tiny.assert_same_bits(open_model(tmp_path / "local").weights, open_model(trained).weights)
+
+
+def test_a_file_may_end_in_any_byte(bucket):
+    for content in (b"a\r", b"a\n", b"a\r\n", b""):
+        replace_file(locate(f"{RUN}/file"), content)
+        assert read_file(f"{RUN}/file") == content
 
 
 def test_what_another_process_writes_is_seen_at_once(bucket, trained):

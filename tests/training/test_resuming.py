@@ -37,7 +37,7 @@ def test_resuming_without_the_overrides_keeps_them(halfway, corpus, bilm, tmp_pa
 def test_an_edit_of_the_file_counts_once_and_is_logged(halfway, corpus, bilm, tmp_path):
     run, config = shutil.copytree(halfway / "run", tmp_path / "run"), tmp_path / "moved.yaml"
     config.write_text(tiny.CONFIG.read_text().replace("steps: 20", "steps: 26"))
-    log = bilm(*tiny.train_arguments(corpus, run, "log.tensorboard=false", config=config)).err
+    log = bilm(*tiny.train_arguments(corpus, run, "eval.every_steps=13", config=config)).err
     assert "Changed train.steps from 30 to 26" in log and log.count("Changed") == 2
     assert bilm(*tiny.train_arguments(corpus, run, "train.steps=27", config=config)).code == 0
     assert "at step 27" in bilm(*tiny.train_arguments(corpus, run, config=config)).err

@@ -24,7 +24,7 @@ from tests.stepping import Stepper
 WORDS, STEP = 203, 7
 SMALL_BUCKETS = (WordBucket(8, 14), WordBucket(8, 7))
 SMALL_ROUNDS = Capacity(message=9, served=20)
-RESETS = "optimizer.name=adam", "train.state_resets=0.5"  # two tests share this compiled step
+RESETS = "optimizer.name=adam", "train.state_resets=0.3"  # two tests share this compiled step
 
 
 def random_arrays(stepper, random):
@@ -140,7 +140,7 @@ def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state(optimi
     stepper.start(arrays)
     stepper.take(batch)  # which gives Adam its momentum
     arrays = stepper.arrays
-    arrays["state.lstm0.hidden"][0, 4:] = np.nan  # the rows of one device
+    arrays["state.lstm0.hidden"][:, 4:] = np.nan  # the rows of one device
     stepper.start(arrays)
     before = stepper.arrays
     assert not np.isfinite(stepper.take(batch).grad_norm)
