@@ -14,7 +14,7 @@ from bilm_jax.io.retries import first_line, transient_cause
 from bilm_jax.launch.command import TrainCommand
 from bilm_jax.runs.run import Run
 from bilm_jax.training.hooks.trackers import require_trackers
-from bilm_jax.training.start.decide import expected_start
+from bilm_jax.training.start.decide import decide_start, expected_start
 from bilm_jax.training.start.mirroring import check_places
 from bilm_jax.training.start.settings import check_devices
 
@@ -65,7 +65,9 @@ def check_run(train: TrainCommand, devices: int | None, shares_files: bool = Fal
             log.warning(f"The model {model} was not checked, since only the job will open it.")
             overrides = [*train.assignments, "inherit_model=false"]
             arguments = replace(arguments, init_from=None, overrides=overrides)
-        start = expected_start(arguments)
+        # The first run of `tune` or `reach` is named where it stands, which may be the mirror.
+        is_series = train.verb in ("tune", "reach")
+        start = decide_start(arguments) if is_series else expected_start(arguments)
         for warning in start.notices.warnings:
             log.warning(warning)
         config = start.record.config

@@ -80,22 +80,24 @@ def test_its_folder_opens_as_its_best_cooled_model(reached, corpus, bilm, tmp_pa
 
 
 def test_it_resumes_from_its_mirror_to_the_same_bits(
-    reached, corpus, bilm, bucket, tmp_path, monkeypatch
+    reached, corpus, bilm, on_s3, tmp_path, monkeypatch
 ):
     def stop_in_the_last_cool_down(series, live):
         if live.step > max(results(reached[0])):
             live.stop()
 
     out = tmp_path / "out"
-    command = reach_arguments(corpus, out, "checkpoint.mirror=gs://bucket/out", "log.every_steps=1")
+    command = reach_arguments(corpus, out, f"checkpoint.mirror={on_s3}", "log.every_steps=1")
     with monkeypatch.context() as patch:
         patch.setattr(Series, "_stop_if_asked", stop_in_the_last_cool_down)
         stopped = bilm(*command)
     assert stopped.code == 130 and not json.loads(stopped.out)["reached"]
     shutil.rmtree(out)
 
+    launched = bilm("launch", "local", "--dry-run", "--", *command)
+    assert launched.code == 0, launched.err
     assert bilm(*command).json["total_steps"] == reached[1].total_steps
-    assert results(out) == results("gs://bucket/out") == results(reached[0])
+    assert results(out) == results(on_s3) == results(reached[0])
     ours, theirs = (ReachFolder(x).best().run.path for x in (out, reached[0]))
     tiny.assert_same_bits(tiny.checkpoint(ours), tiny.checkpoint(theirs))
 
