@@ -7,7 +7,7 @@ INSTALL := -m pip install --quiet --no-compile --constraint requirements.txt
 # Packages are installed uncompiled, so Python must be free to cache the modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-processes lint docs drills rehearsal peers requirements
+.PHONY: demo test test-slow lint docs drills rehearsal peers requirements
 
 demo: .venv/demo.done
 	$(BIN)/bilm demo
@@ -15,9 +15,9 @@ demo: .venv/demo.done
 test: .venv/dev.done
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-# Jobs of several processes, their failures, the launchers and the tutorial.
-test-processes: .venv/dev.done
-	$(BIN)/pytest -m processes --numprocesses 2 --dist worksteal $(ARGS)
+# The tests that start processes or servers, or that compile a model of their own.
+test-slow: .venv/dev.done
+	$(BIN)/pytest -m "slow and not drill" --numprocesses 2 --dist worksteal $(ARGS)
 
 # Writes the reference pages anew from the source, and builds the manual in site/.
 docs: .venv/dev.done
@@ -29,7 +29,7 @@ lint: .venv/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The slow checks. One that needs something absent (root, Slurm, gcloud, libtpu) says so.
+# The checks that are too long for CI. One that needs something absent (root, Slurm, gcloud, libtpu) says so.
 drills: .venv/dev.done
 	$(BIN)/pytest -m drill -rs $(ARGS)
 

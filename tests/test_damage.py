@@ -86,6 +86,7 @@ def originals(tmp_path_factory, corpus, trained):
 READERS = {"corpus": corpus_content, "task": task_content}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["corpus", "run", "native", "hdf5", "task"])
 def test_each_file_in_turn(kind, originals, tmp_path):
     folder = shutil.copytree(originals / kind, tmp_path / kind)

@@ -37,6 +37,7 @@ def test_running_out_of_device_memory_is_explained():
     assert exit_code == 2 and "bilm plan" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "package, source, command",
     [

@@ -45,6 +45,7 @@ def test_the_model_gives_the_same_warm_vectors(name, bilm):
         assert result["perplexity"] == pytest.approx(EXPECTED["perplexity"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_run_with_adam_resumes_as_it_would_have(bilm, tmp_path):
     run = shutil.copytree(FOLDER / "adam/run", tmp_path / "run")
     command = tiny.train_arguments(FOLDER / "corpus", run, config=FOLDER / "adam/config.yaml")
@@ -60,6 +61,7 @@ def test_the_task_model_predicts_the_same(bilm, tmp_path):
     assert result["probabilities"] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_mixed_branch_of_format_2_resumes_as_it_would_have(bilm, tmp_path):
     """Its batch size, decay and place in the data differ from its parent's. The corpus that it
     mixes in has moved."""
@@ -71,6 +73,7 @@ def test_the_mixed_branch_of_format_2_resumes_as_it_would_have(bilm, tmp_path):
     assert list(tiny.metrics(run).values()) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_run_of_format_3_resumes_as_it_would_have(bilm, tmp_path):
     """It uses AdamW and a length in tokens, has skipped text twice, and stands between two lines
     of its log. Its dense weights came from HDF5, and are still frozen."""
@@ -121,6 +124,7 @@ FORMAT_4 = tiny.FIXTURES / "format-4"
 EXPECTED_4 = json.loads((FORMAT_4 / "expected.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_mirror_of_a_reach_of_format_4_goes_on_as_it_would_have(minio, tmp_path):
     mirror = locate("s3://bucket/format-4")
     for name in file_sizes(locate(FORMAT_4 / "mirror")):

@@ -31,6 +31,7 @@ for command in json.load(sys.stdin):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 def test_absurd_input_is_refused_under_a_cap_on_time_and_memory(corpus, tmp_path):
     def file(name, content):

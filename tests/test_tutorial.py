@@ -28,6 +28,6 @@ def follow_tutorial(programs, folder):
     return result.stdout + result.stderr
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_tagger(tmp_path):
     follow_tutorial(Path(sys.executable).parent, tmp_path)

@@ -15,6 +15,7 @@ def test_the_unigram_baseline_by_hand(bilm, tmp_path):
     assert open_corpus(tmp_path / "corpus").unigram_perplexity() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_nearest_uses_are_other_uses_in_falling_order(trained, corpus):
     import bilm_jax
 

@@ -50,6 +50,7 @@ def model(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_each_direction_reads_the_cues_behind_it_and_only_those(model, side):
     sentences, senses = zip(*uses(side, 400, 1), strict=True)
@@ -69,6 +70,7 @@ def both_sides(seed):
     return list(itertools.chain(uses("left", 100, seed), uses("right", 100, seed)))
 
 
+@pytest.mark.slow
 def test_the_sense_probe_finds_the_cue_only_in_contextual_layers(model, bilm, tmp_path):
     for seed, name in enumerate(["train", "test"]):
         rows = [
@@ -84,6 +86,7 @@ def test_the_sense_probe_finds_the_cue_only_in_contextual_layers(model, bilm, tm
     assert best["accuracy"] > 0.9 and best["accuracy"] > best["untrained_accuracy"]
 
 
+@pytest.mark.slow
 def test_the_tag_probe_reads_both_sides_from_the_concatenation(model, bilm, tmp_path):
     for seed, name in enumerate(["train", "test"]):
         with open(tmp_path / name, "w") as file:

@@ -22,6 +22,7 @@ def bert(tmp_path_factory):
     return folder, model
 
 
+@pytest.mark.slow
 def test_pieces_are_pooled_into_words_whatever_the_batch_and_length(bert):
     import torch
 
@@ -37,6 +38,7 @@ def test_pieces_are_pooled_into_words_whatever_the_batch_and_length(bert):
     np.testing.assert_allclose(long[:, 6:], expected, atol=1e-5)  # its second part
 
 
+@pytest.mark.slow
 def test_one_page_compares_models_and_the_probes_take_them(bert, bilm, reference_export, tmp_path):
     (text := tmp_path / "text").write_text("the bank shut\nthe banks\nshut the bank\n")
     name, options = f"transformers:{bert[0]}", (text, "--min-uses", 2, "--json")

@@ -172,7 +172,7 @@ def test_flax_and_torch_have_the_same_gradients(reference_export):
     assert not any(p.requires_grad for p in Elmo(reference_export).bilm.parameters())
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["flax", "torch", "keras"])
 def test_the_examples_learn_and_the_torch_one_never_imports_jax(
     library, reference_export, tmp_path, monkeypatch

@@ -128,7 +128,7 @@ for method in ("spawn", "fork"):
 """
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_spawned_worker_embeds_and_a_forked_one_says_what_to_do(reference_export):
     command = sys.executable, "-c", WORKERS, reference_export
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -97,6 +97,7 @@ def test_allennlps_classes_refuse_it_until_a_state_is_chosen(astray, trained, tm
         np.testing.assert_allclose(vectors, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_hdf5_export_that_zeros_would_ruin_is_refused_with_its_remedy(
     astray, corpus, bilm, tmp_path, monkeypatch
 ):

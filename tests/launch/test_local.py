@@ -58,7 +58,7 @@ def test_gpus_that_do_not_fit_or_work_are_refused(
     assert "BILM_ACCELERATOR" not in bilm(*local, *TRAIN).out
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_gpu_host_without_cuda_is_refused_and_not_restarted(corpus, four_gpus, tmp_path):
     command = tiny.train_arguments(corpus, tmp_path / "run")
     launcher = tiny.spawn(["launch", "local", "--", *command], tmp_path / "log")
@@ -67,7 +67,7 @@ def test_a_gpu_host_without_cuda_is_refused_and_not_restarted(corpus, four_gpus,
     assert "`cuda`" in log and "Restarting" not in log
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_the_log_is_shown_and_kept_even_after_the_launcher_is_killed(corpus, tmp_path):
     run = tmp_path / "run"
     shown = tmp_path / "shown"

@@ -8,7 +8,7 @@ from tests import jobs, tiny
 from tests.launch.commands import RUN, obedient_job
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_local_job_is_stopped_while_it_trains_and_between_restarts(bilm, corpus, tmp_path):
     run = tmp_path / "run"
     log = tmp_path / "log"
@@ -37,7 +37,7 @@ def test_a_local_job_is_stopped_while_it_trains_and_between_restarts(bilm, corpu
     bilm("stop", run).refuses("No job is training")
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_plain_train_is_stopped(bilm, corpus, tmp_path):
     run = tmp_path / "run"
     job = tiny.spawn(tiny.train_arguments(corpus, run, *jobs.ENDLESS), tmp_path / "log")
@@ -54,6 +54,7 @@ def test_with_no_job_nothing_is_claimed(bilm, trained, tmp_path):
     assert not (tmp_path / "typo").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gcloud", ["absent", "logged out", "logged in"])
 def test_a_job_on_a_bucket_needs_no_gcloud(bilm, bucket, program, monkeypatch, tmp_path, gcloud):
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -19,7 +19,7 @@ from tests.launch import fake_gcloud
 from tests.launch.clock import SLEEP, Clock
 from tests.launch.commands import NASTY, RUN, TPU, TRAIN, assert_arrived, obedient_job
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.slow
 
 # It notes each start, and ends with the next code of its worker's plan, or else waits for SIGTERM.
 JOB = """

@@ -62,6 +62,7 @@ def test_xla_keeps_every_rounding():
     np.testing.assert_allclose(jax.jit(twice, compiler_options=options)(x), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_emulated_run_differs_from_float32_by_rounding_alone(trained, corpus, bilm, tmp_path):
     settings = "cluster.emulate=gpu", "train.steps=3", "eval.every_steps=0"
     result = bilm(*tiny.train_arguments(corpus, tmp_path, *settings))

@@ -157,6 +157,7 @@ def test_a_row_has_one_accumulator_that_forgets():
     np.testing.assert_allclose(rows["bias"], [10 / 6, 0], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimizer_whose_state_is_any_pytree_resumes_exactly(
     corpus, bilm, tmp_path, monkeypatch
 ):

@@ -74,6 +74,7 @@ def test_emulated_collectives_round_at_each_hop_and_leave_biases_exact():
     np.testing.assert_array_equal(summed["lstm0.input_kernel"], ring)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_mixes_a_matrixs_entries_sees_it_whole(monkeypatch):
     def build(config):
         unit = optax.stateless_with_tree_map(lambda g, _: g / (1e-9 + jnp.linalg.norm(g)))

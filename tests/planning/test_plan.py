@@ -89,6 +89,7 @@ def test_a_kernel_takes_a_launch_and_the_longer_of_its_arithmetic_and_its_traffi
     assert compute_seconds(chip, "float32", kernels) == (1 + 30) + 2 * (1 + 10)
 
 
+@pytest.mark.slow
 def test_the_local_plan_compiles_the_step_and_finds_no_collective_in_the_time_loop(
     bilm, no_gpu_compiler
 ):

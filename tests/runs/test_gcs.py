@@ -17,6 +17,8 @@ from tests import jobs, reference, tiny
 from tests.bucket import one_write_at_a_time
 from tests.runs import test_checkpoints
 
+pytestmark = pytest.mark.slow
+
 RUN = "gs://bucket/run"
 
 
@@ -81,7 +83,6 @@ def test_a_bucket_is_not_reached_through_tensorflow(bucket, corpus, bilm, tmp_pa
     assert result.code == 0 and bucket.steps("run") == [5], result.err
 
 
-@pytest.mark.processes
 def test_a_google_vm_keeps_its_credentials_after_reading_tfds(bucket, tmp_path, monkeypatch):
     """Every metadata address leads to the stand-in, on loopback."""
     for name in ("NO_GCE_CHECK", "FSSPEC_GCS", "GOOGLE_APPLICATION_CREDENTIALS"):

@@ -11,7 +11,7 @@ from bilm_jax.runs.lease import read_status
 from bilm_jax.runs.run import Run
 from tests import tiny
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.slow
 
 JOB_WITHOUT_LOCKS = """
 import errno, fcntl, sys

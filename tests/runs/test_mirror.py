@@ -17,6 +17,8 @@ from bilm_jax.runs.run import Run
 from bilm_jax.training import holding
 from tests import reference, s3, tiny
 
+pytestmark = pytest.mark.slow
+
 QUIET = "log.tensorboard=false"
 
 
@@ -63,7 +65,6 @@ def test_the_same_command_on_a_bare_machine_resumes_to_the_same_bits(
     assert read_status(Run(url))["state"] == "finished"
 
 
-@pytest.mark.processes
 @pytest.mark.parametrize("moment", ["save", "upload"])
 def test_the_disk_is_lost(moment, on_s3, corpus, trained, bilm, tmp_path):
     """The job dies within the save of step 15, or before the last file of its upload."""
@@ -288,7 +289,6 @@ def test_a_missing_bucket_is_refused_before_training(on_s3, corpus, bilm, tmp_pa
     assert not (tmp_path / "run.json").exists()
 
 
-@pytest.mark.processes
 def test_a_wrong_key_is_refused_before_training(on_s3, corpus, tmp_path):
     command = mirrored(corpus, tmp_path / "run", on_s3)
     wrong = {"AWS_SECRET_ACCESS_KEY": "a-wrong-secret"}

@@ -8,7 +8,7 @@ import pytest
 
 from tests import jobs, tiny
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.slow
 TIMEOUT = 8
 
 

@@ -40,7 +40,7 @@ def two(corpus, tmp_path_factory):
     return run
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes_train_evaluate_and_save_as_one(two, bilm, tmp_path):
     log = (two.parent / "log").read_text()
     assert log.count("Mesh: 2 x cpu in 2 process") == log.count("step 10/10") == 1
@@ -49,7 +49,7 @@ def test_two_processes_train_evaluate_and_save_as_one(two, bilm, tmp_path):
     assert measured == pytest.approx(tiny.metrics(two, "heldout_perplexity")[10], rel=1e-5)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_saved_on_two_processes_and_resumed_on_one_or_four(
     two, trained, corpus, tmp_path, record_property
 ):
@@ -63,7 +63,7 @@ def test_saved_on_two_processes_and_resumed_on_one_or_four(
         assert evaluations[0] == pytest.approx(evaluations[1], rel=1e-4)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_hosts_that_jax_and_the_coordinator_number_differently_share_a_bucket(
     trained, corpus, bucket, tmp_path
 ):
@@ -79,7 +79,7 @@ def test_hosts_that_jax_and_the_coordinator_number_differently_share_a_bucket(
     assert tiny.metrics(run) == pytest.approx(tiny.metrics(trained), abs=1e-4)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_hosts_whose_devices_alternate_along_the_mesh_train_the_same(trained, corpus, tmp_path):
     """On a TPU slice, the mesh follows the links and not the hosts."""
     script = """
@@ -104,7 +104,7 @@ sys.exit(main())
 @pytest.mark.parametrize(
     "differs, message", [("seed", "disagree on the config"), ("out", "share --out")]
 )
-@pytest.mark.processes
+@pytest.mark.slow
 def test_hosts_that_differ_are_all_refused(corpus, tmp_path, differs, message):
     first = tiny.train_arguments(corpus, tmp_path / "run", "cluster.timeout_s=5")
     second = (

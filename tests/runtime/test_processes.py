@@ -34,14 +34,14 @@ def start_two(folder):
     return jobs.start_by_hand([tiny.train_arguments("corpus", "run")] * 2, folder, prefixes)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_the_coordinator_waits_for_a_leader_that_is_slow_to_close(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOSING_SECONDS", "9")
     codes = [process.wait(120) for process in start_two(tmp_path)]
     assert codes == [0, 0], (tmp_path / "1.log").read_text()
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_proxy_gets_none_of_the_jobs_traffic_and_still_serves_the_rest(tmp_path, monkeypatch):
     proxy = f"http://127.0.0.1:{free_port()}"
     for name in ("http_proxy", "https_proxy", "grpc_proxy"):
@@ -60,7 +60,7 @@ def start_alone(index, command, log, **options):
     return tiny.spawn(command, log, environment=environment, **options)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_process_that_waits_for_peers_says_so_and_can_be_stopped(corpus, tmp_path):
     _, *arguments = tiny.train_arguments(corpus, tmp_path / "run")
     cases = [
@@ -79,7 +79,7 @@ def test_a_process_that_waits_for_peers_says_so_and_can_be_stopped(corpus, tmp_p
     assert [process.wait(60) for process in waiting] == [code for *_, code in cases]
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_peer_that_never_comes_is_named_and_allows_a_restart(tmp_path):
     script = f"{ONLY_JOIN}processes._PEERS_SECONDS = 3\n{jobs.renumbered(1)[1]}"
     command = tiny.train_arguments("corpus", "run")

@@ -117,6 +117,7 @@ def test_other_peoples_weights_take_their_options_and_a_tokenizer(bilm, files, t
     assert model.tokenizer.kind == model.bilm.tokenizer.kind == "words"
 
 
+@pytest.mark.slow
 def test_full_tuning_unfreezes_from_the_top(bilm, reference_export, files, tmp_path):
     arguments = [x for x in files("tag") if x not in ("--valid", tmp_path / "valid")]
     options = "--mode", "full", "--epochs", 3, "--learning-rate", 0.01, "--json"
@@ -233,6 +234,7 @@ def test_a_loss_that_blows_up_but_stays_finite_is_an_error(bilm, files, tmp_path
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_penalty_draws_the_mix_to_the_average(bilm, reference_export, files, tmp_path):
     command = "finetune", reference_export, *files("classify"), "--mix-output", "--json"
     free = bilm(*command, "--out", tmp_path / "free").json["mixes"]

@@ -73,6 +73,7 @@ def test_worker_processes_give_the_same_corpus(bilm, tmp_path, monkeypatch):
     assert open_corpus(tmp_path / "one").fingerprint == open_corpus(tmp_path / "many").fingerprint
 
 
+@pytest.mark.slow
 def test_sentencepiece_travels_from_corpus_to_exports(bilm, tmp_path):
     corpus, run, text = tmp_path / "corpus", tmp_path / "run", tmp_path / "text"
     bilm("prepare", TRAIN, "--tokenizer", "sentencepiece", "--max-vocab", 320, "--out", corpus)
@@ -142,7 +143,7 @@ def test_a_block_at_a_time_gives_the_tokens_of_a_line_at_a_time(tokenizer, monke
     )
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_signal_stops_sentencepiece_however_long_it_would_train(tmp_path):
     (text := tmp_path / "text.txt").write_text("\n".join(f"line {i}" for i in range(200_000)))
     arguments = "prepare", text, "--tokenizer", "sentencepiece", "--out", tmp_path / "corpus"

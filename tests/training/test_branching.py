@@ -37,7 +37,7 @@ def test_an_unchanged_branch_repeats_its_parent_and_only_reads_it(trained, corpu
     assert "Resuming" in bilm(*branching(corpus, parent, child, 10, "train.steps=21")).err
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_an_unchanged_branch_repeats_its_parent_on_two_processes(corpus, tmp_path):
     parent, child, log = tmp_path / "parent", tmp_path / "child", tmp_path / "log"
     assert jobs.launch(2, tiny.train_arguments(corpus, parent), log).wait(300) == 0
@@ -75,6 +75,7 @@ def test_a_cooled_branch_is_the_run_that_was_planned_so(trained, corpus, bilm, t
     assert decay(trained, 10, "optimizer={decay_to: 0, decay_steps: 4}") == (16, 4)
 
 
+@pytest.mark.slow
 def test_a_run_that_spikes_stops_and_its_printed_command_recovers_it(
     trained, corpus, bilm, tmp_path
 ):
@@ -115,6 +116,7 @@ def test_a_run_that_spikes_stops_and_its_printed_command_recovers_it(
     assert bilm("status", run, recovered).out.count("It branched from") == 2
 
 
+@pytest.mark.slow
 def test_a_larger_batch_goes_on_from_the_same_tokens_and_epochs(trained, corpus, tmp_path):
     settings = {"train.global_batch": 16, "train.epochs": 2.25}  # an epoch had 12 steps, and has 6
     result = bilm_jax.train(

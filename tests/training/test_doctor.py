@@ -14,6 +14,7 @@ def doctor_arguments(*arguments):
     return ["doctor", *tiny.train_arguments(*arguments)[1:]]
 
 
+@pytest.mark.slow
 def test_it_measures_a_checkpoint_and_the_step_and_leaves_the_run_alone(
     bilm, trained, corpus, tmp_path, monkeypatch
 ):
@@ -36,6 +37,7 @@ def test_it_measures_a_checkpoint_and_the_step_and_leaves_the_run_alone(
     assert found["fastest"] == ["cluster.lstm=scan"]
 
 
+@pytest.mark.slow
 def test_it_catches_a_kernel_whose_gradient_is_wrong(bilm, corpus, tmp_path, monkeypatch):
     """The broken kernel joins positions in the wrong order, which leaves the loss as it is."""
     join = joint.join_rows
@@ -69,7 +71,7 @@ def test_the_fastest_form_is_one_that_is_safe_to_change_to(other, chosen):
     assert StepCheck(forms, 1, 1).fastest.settings == [f"cluster.lstm={chosen}"]
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_it_proves_a_gpus_step_of_the_fast_recipe_on_two_processes(corpus, tmp_path):
     settings = "cluster.emulate=gpu", "train.unroll=2", "model.lstm.layers=1", "optimizer.name=muon"
     command = doctor_arguments(corpus, tmp_path / "run", *settings)
@@ -79,7 +81,7 @@ def test_it_proves_a_gpus_step_of_the_fast_recipe_on_two_processes(corpus, tmp_p
     assert "tokens/s" not in other
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_it_names_hosts_that_do_not_share_the_folder(corpus, tmp_path):
     commands = [doctor_arguments(corpus, tmp_path / x, "cluster.timeout_s=5") for x in "ab"]
     for index, process in enumerate(jobs.start_by_hand(commands, tmp_path)):

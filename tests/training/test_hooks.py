@@ -45,7 +45,7 @@ def test_the_logged_norms_are_those_of_the_dense_weights(corpus, tmp_path):
         assert tiny.metrics(tmp_path, key)[4] == pytest.approx(np.linalg.norm(expected), rel=1e-5)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_one_process_can_stop_a_job_and_all_get_the_model(corpus, tmp_path):
     script = f"""
 import sys, jax, bilm_jax
@@ -78,6 +78,7 @@ def test_a_request_to_stop_reaches_only_the_running_job(corpus, tmp_path):
     assert read_status(Run(tmp_path))["state"] == "stopped" and not request_stop(Run(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_optax_optimizer_takes_its_own_steps_and_resumes_exactly(corpus, bilm, tmp_path):
     """Besides counts and moments, this state holds a random key and a boolean."""
     noise = optax.add_noise(1e-4, 0.5, key=0)

@@ -17,6 +17,7 @@ def adapt(bilm, corpus, run, model, *settings, preset="adapt"):
     return open_model(run)
 
 
+@pytest.mark.slow
 def test_hdf5_alone_warms_a_fresh_softmax_up_first(bilm, corpus, tmp_path):
     run, settings = tmp_path / "run", ("checkpoint={every_steps: 1, keep: 20}", "train.steps=10")
     assert adapt(bilm, corpus, run, reference.FOLDER, *settings).config == reference.config().model
@@ -30,6 +31,7 @@ def test_hdf5_alone_warms_a_fresh_softmax_up_first(bilm, corpus, tmp_path):
     tiny.assert_same_bits(open_model(tmp_path / "out").weights, open_model(run, 11).weights)
 
 
+@pytest.mark.slow
 def test_rows_and_accumulators_are_carried_over_by_word(bilm, trained, tmp_path):
     corpus = tiny.make_corpus(tmp_path, reference.HELDOUT, max_size=60)
     old, new = open_model(trained), adapt(bilm, corpus, tmp_path / "run", trained, *STILL)
@@ -46,6 +48,7 @@ def test_rows_and_accumulators_are_carried_over_by_word(bilm, trained, tmp_path)
     assert (after["lstm1.bias"] >= before["lstm1.bias"]).all() and before["lstm1.bias"].max() > 1.01
 
 
+@pytest.mark.slow
 def test_the_fast_preset_starts_from_the_models_weights_and_bias(bilm, corpus, trained, tmp_path):
     still = *STILL, "optimizer.table_learning_rate=1e-12"
     new = adapt(bilm, corpus, tmp_path / "run", trained, *still, preset="adapt-fast")

@@ -25,6 +25,7 @@ def other(tmp_path_factory, corpus):
     return folder / "reversed"
 
 
+@pytest.mark.slow
 def test_each_heldout_set_is_reported_and_the_mixture_is_remembered(
     corpus, other, trained, bilm, tmp_path
 ):
@@ -46,13 +47,14 @@ def test_each_heldout_set_is_reported_and_the_mixture_is_remembered(
     assert "run, on reversed" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_corpus_of_weight_0_is_only_watched(corpus, other, trained, tmp_path):
     bilm_jax.train(None, corpus, tmp_path, branch_from=trained, step=10, mix={other: 0})
     assert tiny.metrics(tmp_path).items() <= tiny.metrics(trained).items()
     assert list(tiny.metrics(tmp_path, "heldout_perplexity/reversed")) == [10, 20]
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_a_mixed_run_that_is_killed_reads_the_same_batches_on_other_processes(
     corpus, other, tmp_path
 ):
@@ -93,6 +95,7 @@ def test_mistakes_in_a_mixture(corpus, other, bilm, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_extended_vocabulary_keeps_the_models_words(trained, corpus, bilm, tmp_path):
     old = open_corpus(corpus).vocabulary.words
     (text := tmp_path / "text").write_text(f"quark gluon quark {old[5]} boson\n" * 30 + "muon\n")

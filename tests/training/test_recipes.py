@@ -27,6 +27,7 @@ def fast(tmp_path_factory, corpus):
     return run
 
 
+@pytest.mark.slow
 def test_the_bias_starts_at_the_unigram_model_and_the_table_has_a_value_a_row(fast, corpus):
     arrays, unigram = tiny.checkpoint(fast, 5), np.log(open_corpus(corpus).frequencies)
     assert np.abs(arrays["weights.softmax.bias"] - unigram).max() < 0.25 < unigram.std()
@@ -47,7 +48,7 @@ def test_it_resumes_exactly_and_an_extension_keeps_the_decay(fast, corpus, bilm,
     bilm(*changed).refuses("optimizer.decay_steps is 20")
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_one_device_in_microbatches_gives_the_run_of_four_devices(fast, corpus, tmp_path):
     settings = *FAST, "cluster.microbatches=2", "log.profile_steps=[3, 4]"
     command = tiny.train_arguments(corpus, tmp_path / "run", *settings)

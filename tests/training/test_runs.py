@@ -129,6 +129,7 @@ def test_mistakes_are_refused_before_anything_is_written(corpus, bilm, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_ordered_text_is_evaluated_in_the_order_in_which_each_direction_trained(tmp_path):
     """Each sentence is one word of a cycle, so only its neighbour in the text predicts it."""
     (tmp_path / "text").write_text("ab\ncd\nef\n" * 700)
@@ -192,6 +193,7 @@ def test_resuming_as_a_different_run_is_refused(trained, corpus, bilm, tmp_path)
     assert snapshot(trained) == before
 
 
+@pytest.mark.slow
 def test_the_accelerators_form_of_the_run_agrees_and_resumes_exactly(
     trained, corpus, bilm, tmp_path, monkeypatch
 ):

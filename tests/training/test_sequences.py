@@ -156,6 +156,7 @@ class World:
             assert bilm_jax.load(path).stored.tokenizer == self.tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed, optimizer, tokenizer",
     [

@@ -151,6 +151,7 @@ def test_a_step_that_is_not_finite_changes_no_weight_and_resets_its_state(optimi
     assert np.isfinite(stepper.take(batch).grad_norm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [tiny.in_drills(1), 2])
 def test_step_makes_nothing_the_size_of_the_table(devices):
     words = 1_000_003

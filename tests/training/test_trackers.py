@@ -28,7 +28,7 @@ def logged_messages(data):
             message = b""
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_wandb_gets_every_job_under_one_id(corpus, bilm, tmp_path, monkeypatch):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
@@ -48,6 +48,7 @@ def test_wandb_gets_every_job_under_one_id(corpus, bilm, tmp_path, monkeypatch):
     assert losses == tiny.metrics(run)
 
 
+@pytest.mark.slow
 def test_mlflow_gets_every_job_in_one_run(corpus, bilm, tmp_path, monkeypatch):
     import mlflow
 

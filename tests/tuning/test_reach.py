@@ -79,6 +79,7 @@ def test_its_folder_opens_as_its_best_cooled_model(reached, corpus, bilm, tmp_pa
     assert tiny.steps(tmp_path / "branch") == [result.step]
 
 
+@pytest.mark.slow
 def test_it_resumes_from_its_mirror_to_the_same_bits(
     reached, corpus, bilm, on_s3, tmp_path, monkeypatch
 ):
@@ -138,7 +139,7 @@ def test_mistakes(reached, trained, corpus, bilm, tmp_path):
     bilm("eval", tmp_path, reference.HELDOUT).refuses("no cooled model")
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes_share_the_job_and_a_missed_target_is_not_restarted(corpus, tmp_path):
     out, log = tmp_path / "out", tmp_path / "log"
     slow = "optimizer.learning_rate=1e-6", "train.steps=4"

@@ -115,7 +115,7 @@ def test_mistakes(tuned, trained, corpus, bilm, tmp_path):
     bilm(*tune_arguments(corpus, tmp_path)).refuses("Choose another --out")
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes_make_the_same_search(tuned, corpus, tmp_path):
     command, log = tune_arguments(corpus, tmp_path / "out", *FAR_TOO_HIGH), tmp_path / "log"
     assert jobs.launch(2, command, log).wait(300) == 0, log.read_text()
