@@ -66,7 +66,8 @@ def test_when_a_peer_fails_the_rest_exit_in_time(corpus, tmp_path, fault, cause,
     command = tiny.train_arguments(
         corpus, tmp_path / "run", *jobs.ENDLESS, f"cluster.timeout_s={TIMEOUT}"
     )
-    faulty = jobs.with_fault("bilm_jax.corpus.mixture.Mixture.read", "a[0] == 30", fault)
+    # Batches are read up to 64 steps ahead.
+    faulty = jobs.with_fault("bilm_jax.corpus.mixture.Mixture.read_steps", "96 in a[0]", fault)
     healthy, _ = jobs.start_by_hand([command] * 2, tmp_path, {1: faulty})
     jobs.wait_for_step(tmp_path / "run", 20)
     began = time.monotonic()

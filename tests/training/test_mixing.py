@@ -126,12 +126,14 @@ def test_an_extended_vocabulary_keeps_the_models_words(trained, corpus, bilm, tm
 def test_starting_from_a_model_reads_on_where_it_ended(
     trained, corpus, bilm, tmp_path, monkeypatch
 ):
-    def recording(self, step, rows, honest=Mixture.read):
-        return read.setdefault(step, honest(self, step, rows))
+    def recording(self, steps, rows, honest=Mixture.read_steps):
+        batches = honest(self, steps, rows)
+        read.update(zip(steps, batches, strict=True))
+        return batches
 
     with closing(Mixture.of(open_corpus(corpus), bilm_jax.load_config(tiny.CONFIG))) as data:
         unread, read = data.read(20, range(8)), {}
-    monkeypatch.setattr(Mixture, "read", recording)
+    monkeypatch.setattr(Mixture, "read_steps", recording)
     bilm("export", trained, "--out", export := tmp_path / "export")
     command = tiny.train_arguments(corpus, run := tmp_path / "run", "train.steps=1")
     assert "has read 1.67 epochs of corpus" in bilm(*command, "--init-from", export).err
