@@ -41,6 +41,7 @@ rehearsal: .venv/dev.done
 peers: .venv-peers/done .venv-bilm-tf/done .venv-flair/done
 	.venv-peers/bin/pytest -m "" -k "peers or bilm_tf" -rs $(ARGS)
 
+# This keeps the pins that stand. ml-dtypes is held at 0.6, since 0.7.0 takes 0.7 s longer to import.
 requirements:
 	uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet \
 		--extra demo --extra dev --extra onnx --extra plan-gpu --extra s3 \
