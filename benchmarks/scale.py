@@ -20,7 +20,7 @@ from bilm_jax.config.loading import load_config
 from bilm_jax.corpus.mixture import Mixture
 from bilm_jax.corpus.store import open_corpus
 
-SHARDS, TIMED_TOKENS = 100, 20_000_000
+SHARDS, TIMED_TOKENS = 100, 60_000_000
 
 
 def generate(folder: Path, words: int, types: int) -> None:

@@ -14,7 +14,7 @@ from bilm_jax.planning.hlo import Collective, Program
 from bilm_jax.planning.kernels import Kernel, compiled_kernels
 from bilm_jax.planning.targets import Chip, Links
 
-HOST_TOKENS_PER_S = 3.5e6  # measured on two cores; more are not counted, since that is unmeasured
+HOST_TOKENS_PER_S = 9e6  # measured on two cores; more are not counted, since that is unmeasured
 
 
 @dataclass(frozen=True)
