@@ -171,9 +171,9 @@ def test_a_peer_gives_our_vectors(peer, trained, bilm, tmp_path, record_property
     if not Path(command[0]).exists() or (peer == "allennlp" and find_spec("allennlp") is None):
         pytest.skip(f"{peer} is not installed; `make peers` installs it")
     bilm("export", trained, "--format", "hdf5", "--out", tmp_path / "model")
-    subprocess.run(
-        [*command, tmp_path / "model", reference.HELDOUT, tmp_path / "out.npz"], check=True, cwd=TOP
-    )
+    command += tmp_path / "model", reference.HELDOUT, tmp_path / "out.npz"
+    # TensorFlow aborts on the flags of a later XLA.
+    subprocess.run(command, check=True, cwd=TOP, env=os.environ | {"XLA_FLAGS": ""})
     theirs, ours = (
         np.load(tmp_path / "out.npz"),
         bilm_jax.load(trained).embed(reference.sentences(), "zero"),

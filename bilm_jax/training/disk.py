@@ -22,8 +22,8 @@ def require_room(run: Run, record: RunRecord, array_bytes: int) -> None:
     usage = shutil.disk_usage(run.path)
     if usage.total and usage.free < needed:  # some mounts of buckets report no size at all
         raise BilmError(
-            f"The disk is too small. {run.path} will hold {count} checkpoints of {_size(each)} at "
-            f"once, for which it needs {_size(needed)} more and has {_size(usage.free)}. Free some "
+            f"The disk is too small. {run.path} will hold {count} x {_size(each)} of checkpoints, "
+            f"for which it needs {_size(needed)} more and has {_size(usage.free)}. Free some "
             "space, choose another --out, or keep fewer with checkpoint.keep and keep_every."
         )
 

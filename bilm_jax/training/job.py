@@ -23,12 +23,13 @@ from bilm_jax.training.loop import Loop
 from bilm_jax.training.policy import Policy, TrainResult
 from bilm_jax.training.position import Progress
 from bilm_jax.training.requests import Requests
+from bilm_jax.training.saving import Saver
 from bilm_jax.training.start import corpora
 from bilm_jax.training.start.arguments import TrainArguments
 from bilm_jax.training.start.branch import recovery_command
 from bilm_jax.training.start.decide import Start, decide_start
 from bilm_jax.training.start.settings import check_devices
-from bilm_jax.training.trainer import Trainer
+from bilm_jax.training.trainer import Trainer, state_layout
 from bilm_jax.version import __version__
 
 log = logging.getLogger(__name__)
@@ -76,11 +77,17 @@ def run_job(
                 opened = corpora.open_all(arguments.data, record, open_corpus)
                 data = Mixture(opened, record.data_order, record.config)
                 stack.callback(data.close)
+
+                # A job that is refused must leave the run's stored settings as they were.
+                layout = state_layout(record, arguments.optimizer)
+                saver = Saver(run, layout, watchdog)
+                saver.clear_unfinished()
+                saver.require_room(record)
                 if held:
                     start.notices.log()
                     run.write(record, data.main.tokenizer, data.main.vocabulary)
 
-                trainer = Trainer(run, start, data, arguments.optimizer, watchdog)
+                trainer = Trainer(run, start, data, layout, saver, watchdog)
                 stack.callback(trainer.close)
                 step = trainer.first_position.step
                 progress = Progress(trainer.first_position, _perplexities_until(step, run), step)

@@ -58,7 +58,8 @@ class Trainer:
         run: Run,
         start: Start,
         data: Mixture,
-        optimizer: optax.GradientTransformation | None,
+        layout: StateLayout,
+        saver: Saver,
         watchdog: Watchdog,
     ) -> None:
         self._run = run
@@ -66,7 +67,7 @@ class Trainer:
         self._config = start.record.config
         self._data = data
         self._watchdog = watchdog
-        self._layout = state_layout(start.record, optimizer)
+        self._layout = layout
         self._device = jax.local_devices()[0]
         self._compute = training_compute(self._device, self._config)
         self.alone = jax.process_count() == 1
@@ -74,7 +75,7 @@ class Trainer:
         self.steps_in_flight = int(self._compute.accelerator or not self.alone)
         self._describe()
 
-        self._saver = Saver(run, self._layout, watchdog)
+        self._saver = saver
         self._state, self.first_position = first_state(start, self._layout, data, self._saver)
 
         mesh = self._layout.table.mesh

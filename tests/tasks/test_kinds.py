@@ -188,6 +188,8 @@ def pieces_export(tmp_path_factory):
 @pytest.mark.parametrize("mode", ["none", "lora", "pieces"])
 def test_every_task_learns_in_every_mode(task, mode, reference_export, pieces_export, tmp_path):
     job = toy_job(task, tmp_path) | {"mode": mode, "top_layer": mode == "lora"}
+    if (task, mode) == ("coref", "none"):  # it must also learn the words' embeddings
+        job["epochs"] = 24
     if mode == "pieces":
         job |= {"mode": "frozen", "mix_output": True, "mix_l2": 0.001, "epochs": 16}
     result = bilm_jax.finetune(pieces_export if mode == "pieces" else reference_export, **job)

@@ -35,10 +35,17 @@ def test_a_small_disk_is_refused_before_the_first_step(
     corpus, trained, bilm, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**6, free=160_000))
-    bilm(*tiny.train_arguments(corpus, tmp_path)).refuses("4 checkpoints", "has 160.0 kB")
-    assert not tiny.metrics(tmp_path)
+    bilm(*tiny.train_arguments(corpus, tmp_path / "new")).refuses("will hold 4 x", "has 160.0 kB")
+    assert not tiny.metrics(tmp_path / "new")
     finished = shutil.copytree(trained, tmp_path / "finished")
     assert "Nothing to do" in bilm(*tiny.train_arguments(corpus, finished)).err
+
+    longer = tiny.train_arguments(corpus, finished, "train.steps=500", "checkpoint.keep=100")
+    bilm(*longer).refuses("The disk is too small")
+    assert tiny.stored(finished)["config"] == tiny.stored(trained)["config"]
+
+    monkeypatch.undo()
+    assert bilm(*tiny.train_arguments(corpus, tmp_path / "new", "train.steps=1")).code == 0
 
 
 def test_a_full_disk_promises_only_the_checkpoints_that_there_are(trained, tmp_path):

@@ -30,8 +30,6 @@ def first_state(
     """All processes call this together."""
     config = start.record.config
     parent = start.record.parent
-    saver.clear_unfinished()
-    saver.require_room(start.record)
 
     if start.kind == "resumed":
         state, metadata = saver.restore()
