@@ -27,7 +27,7 @@ docs: .venv/dev.done
 lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 
 # The checks that are too long for CI. One that needs something absent (root, Slurm, gcloud, libtpu) says so.
 drills: .venv/dev.done

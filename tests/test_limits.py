@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 
 import bilm_jax
 from tests import reference, tiny
+from tests.full_disk import files_limited_to
 
 HDF5 = tiny.FIXTURES / "format-1/hdf5"
 # Runs commands in one process. Once all is imported, each gets 10 s of CPU and 500 MB more memory.
@@ -98,12 +98,8 @@ def with_small_files(bilm):
     """Runs a command while the kernel fails every write past that size, as a full disk does."""
 
     def run(size, *command):
-        before = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-        try:
+        with files_limited_to(size):
             return bilm(*command)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return run
 

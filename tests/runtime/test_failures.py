@@ -92,8 +92,9 @@ def test_a_failed_write_is_a_clear_error_and_leaves_earlier_checkpoints_whole(
     trained, corpus, bilm, tmp_path
 ):
     limited = (
-        "import resource, sys; from bilm_jax.cli.main import main;"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000)); sys.exit(main())"
+        "import sys; from bilm_jax.cli.main import main\n"
+        "from tests.full_disk import files_limited_to\n"
+        "with files_limited_to(12_000): sys.exit(main())"
     )
     run = shutil.copytree(trained, tmp_path / "run")
     command = tiny.train_arguments(corpus, run, "train.steps=25")

@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 import tempfile
 from dataclasses import replace
@@ -16,6 +15,7 @@ from bilm_jax.tasks import ulmfit
 from bilm_jax.tasks.batches import Instance, Sentence, buckets
 from bilm_jax.tasks.layers.forward import Forward
 from tests import reference, tiny
+from tests.full_disk import files_limited_to
 from tests.tasks import toy_tasks
 
 WORDS = ["the", "a", "film", "was", "very", "plot"]
@@ -261,12 +261,8 @@ def test_the_top_layer_alone_is_what_the_network_gets(bilm, reference_export, fi
 def test_a_full_disk_is_named(bilm, reference_export, files, tmp_path, mode, variable):
     command = "finetune", reference_export, *files("classify"), "--mix-output", "--mode", mode
     folder = os.environ["BILM_CACHE"] if mode == "none" else tempfile.gettempdir()
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000 if mode == "none" else 9_000, before[1]))
-    try:
+    with files_limited_to(500_000 if mode == "none" else 9_000):
         done = bilm(*command)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
     done.refuses("The disk is full", variable, f"'{folder}")
     assert not (tmp_path / "out").exists()
     assert not list(Path(os.environ["BILM_CACHE"]).glob("finetune/.*"))

@@ -54,6 +54,7 @@ def assert_offsets(text, spans):
         assert text[span.start : span.end] == span.text and 0 < span.confidence <= 1
 
 
+@pytest.mark.slow
 def test_pairs(toy_model, bilm, tmp_path, monkeypatch):
     model, out = toy_model("pairs")
     inputs = [("Then Odo came.", "Odo left."), ("", "a"), ("Then Odo came.", ["Ben", "left", "."])]
@@ -71,6 +72,7 @@ def test_pairs(toy_model, bilm, tmp_path, monkeypatch):
     bilm("predict", out, path).refuses("each line must have two texts")
 
 
+@pytest.mark.slow
 def test_qa(toy_model, bilm, tmp_path):
     model, out = toy_model("qa")
     passage = "At last,  Dora came\nto New York."
@@ -91,6 +93,7 @@ def test_qa(toy_model, bilm, tmp_path):
     bilm("assess", out, test, "--label-column=2").refuses("does not apply to --task qa")
 
 
+@pytest.mark.slow
 def test_srl_finds_its_own_predicates(toy_model, bilm, tmp_path):
     model, out = toy_model("srl")
     text = "Odo met Anna  and Dora saw Ben"
@@ -103,6 +106,7 @@ def test_srl_finds_its_own_predicates(toy_model, bilm, tmp_path):
     assert "predicate F1 100.0%" in bilm("assess", out, out.with_name("test")).out
 
 
+@pytest.mark.slow
 def test_coref(toy_model, bilm, tmp_path):
     model, out = toy_model("coref")
     text = "Odo met Anna in the town. She left."

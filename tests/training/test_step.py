@@ -99,6 +99,7 @@ def plain_step(config, arrays, ids, targets, draw):
             ],
             None,
             id="tanh, short words, three layers and no projections",
+            marks=pytest.mark.slow,
         ),
     ],
 )

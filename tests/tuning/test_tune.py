@@ -33,6 +33,7 @@ def tuned(tmp_path_factory, corpus):
     return out, bilm_jax.tune(tiny.CONFIG, corpus, out, steps=8, overrides=FAR_TOO_HIGH)
 
 
+@pytest.mark.slow
 def test_it_drops_trials_that_diverge_and_writes_a_config_that_trains(
     tuned, corpus, bilm, tmp_path
 ):
@@ -51,6 +52,7 @@ def test_it_drops_trials_that_diverge_and_writes_a_config_that_trains(
     assert bilm(*command).code == 0
 
 
+@pytest.mark.slow
 def test_it_stops_when_asked_and_resumes_to_the_same_result(
     tuned, corpus, bilm, tmp_path, monkeypatch
 ):
@@ -88,6 +90,7 @@ def test_the_rates_are_corrected_for_the_runs_length_by_the_rule(corpus, tmp_pat
     assert adagrad.first_rates == rule.rates(run)
 
 
+@pytest.mark.slow
 def test_it_replaces_only_a_config_that_it_wrote(tuned, corpus, bilm, tmp_path):
     (tmp_path / "tuned.yaml").write_text("base: mini\n")
     bilm(*tune_arguments(corpus, tmp_path)).refuses("tuned.yaml is not this search's")
@@ -102,6 +105,7 @@ def test_it_replaces_only_a_config_that_it_wrote(tuned, corpus, bilm, tmp_path):
     assert (out / "tuned.yaml").read_text() == edited
 
 
+@pytest.mark.slow
 def test_mistakes(tuned, trained, corpus, bilm, tmp_path):
     command = tune_arguments(corpus, tuned[0], *FAR_TOO_HIGH)
     for launcher in ([], ["launch", "slurm", "--dry-run", "--"]):
