@@ -64,10 +64,12 @@ class Compute:
         """`a.T @ b`, the form of every weight gradient."""
         if self.accelerator:
             return self.matmul(a.mT, b)
-        # XLA's fast CPU kernel refuses a transposed left side, and folds one in unless stopped.
-        if a.shape[-1] <= b.shape[-1]:
-            return self.matmul(lax.optimization_barrier(self.operand(a.mT)), b)
-        return lax.optimization_barrier(self.transposed_matmul(b, a)).mT
+        if a.shape[-1] > b.shape[-1]:  # the narrower operand is the cheaper one to transpose
+            return self.transposed_matmul(b, a).mT
+        # XLA's fast CPU kernel refuses a transposed left side, and no other runs bfloat16.
+        # The compiler would fold a transpose of the operand or of the result into the matmul.
+        left = lax.optimization_barrier(self.operand(a.mT))
+        return lax.optimization_barrier(self.matmul(left, b))
 
     def operand(self, x: Array) -> Array:
         """Casts an array that may be a transpose, which XLA's CPU compiler would widen to float32

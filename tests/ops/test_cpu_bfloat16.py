@@ -12,7 +12,7 @@ import pytest
 from bilm_jax.config.loading import load_config
 from bilm_jax.model.softmax import Softmax
 from bilm_jax.model.weights import stored
-from bilm_jax.ops.compute import Compute
+from bilm_jax.ops.compute import Compute, linear
 from bilm_jax.planning.compiled import compile_step
 from bilm_jax.planning.hlo import Program, matmul_flops
 from bilm_jax.runtime import devices
@@ -72,6 +72,19 @@ def test_every_form_gives_the_product_of_the_rounded_operands(rows):
     np.testing.assert_allclose(BFLOAT16.matmul(a, b), a @ b, atol=1e-5)
     np.testing.assert_allclose(BFLOAT16.matmul_by_transpose(a, b.mT), a @ b, atol=1e-5)
     np.testing.assert_allclose(BFLOAT16.transposed_matmul(a.mT, b), a @ b, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 4)])
+@pytest.mark.parametrize("words", [3, 12])
+def test_the_gradient_of_a_transposed_kernel_runs(batch, words):
+    """The sampled softmax has this form, with a batch axis for its blocks of negatives."""
+    random = np.random.default_rng(0)
+    hidden, table, weights = (
+        jnp.asarray(random.integers(-4, 5, (*batch, *shape)), jnp.float32)
+        for shape in [(5, 8), (words, 8), (5, words)]
+    )
+    gradient = jax.grad(lambda table: (weights * linear(BFLOAT16, hidden, table.mT)).sum())
+    np.testing.assert_array_equal(jax.jit(gradient)(table), weights.mT @ hidden)
 
 
 def test_a_run_in_float32_is_told_when_its_cpu_would_gain(tmp_path, monkeypatch):
